@@ -1,0 +1,76 @@
+"""tuplegrid: an exactly-once task grid on a tuple space."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tuplegrid_space.entry import Entry
+from tuplegrid_space.errors import (
+    Conflict,
+    Full,
+    Invalid,
+    JobFailed,
+    LeaseExpired,
+    Missed,
+    OutcomeUnknown,
+    TooLarge,
+    TuplegridError,
+    Unavailable,
+)
+from tuplegrid_space.template import Is, Template
+from tuplegrid_worker.context import Context, Reject, Retry
+
+if TYPE_CHECKING:
+    from tuplegrid_space.dead import DeadLetter
+    from tuplegrid_space.job import AsyncJob
+    from tuplegrid_space.lease import AsyncLease
+    from tuplegrid_space.listener import AsyncListener
+    from tuplegrid_space.space import AsyncSpace
+    from tuplegrid_space.sync import Job, Lease, Listener, Space, Transaction
+    from tuplegrid_space.transaction import AsyncTransaction
+else:
+    # A module of handlers imports this package, and should not pay for a NATS client that it does not use.
+    _LAZY = {
+        "AsyncJob": "tuplegrid_space.job",
+        "AsyncLease": "tuplegrid_space.lease",
+        "AsyncListener": "tuplegrid_space.listener",
+        "AsyncSpace": "tuplegrid_space.space",
+        "AsyncTransaction": "tuplegrid_space.transaction",
+        "DeadLetter": "tuplegrid_space.dead",
+        **dict.fromkeys(["Job", "Lease", "Listener", "Space", "Transaction"], "tuplegrid_space.sync"),
+    }
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'tuplegrid' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)
+
+
+__all__ = [
+    "AsyncJob",
+    "AsyncLease",
+    "AsyncListener",
+    "AsyncSpace",
+    "AsyncTransaction",
+    "Conflict",
+    "Context",
+    "DeadLetter",
+    "Entry",
+    "Full",
+    "Invalid",
+    "Is",
+    "Job",
+    "JobFailed",
+    "Lease",
+    "LeaseExpired",
+    "Listener",
+    "Missed",
+    "OutcomeUnknown",
+    "Reject",
+    "Retry",
+    "Space",
+    "Template",
+    "TooLarge",
+    "Transaction",
+    "TuplegridError",
+    "Unavailable",
+]

@@ -1,0 +1,3 @@
+from tuplegrid.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""The `tuplegrid` command. Data goes to stdout; progress and logs go to stderr."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tuplegrid.cli import dead, pipelines, watching
+from tuplegrid.cli.terminal import LogHandler, say
+from tuplegrid_space.errors import Invalid, TuplegridError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for commands in (pipelines.app, watching.app):
+    app.add_typer(commands)
+app.add_typer(dead.app, name="dead")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tuplegrid {version('tuplegrid')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """An exactly-once task grid on a tuple space.
+
+    Exit status: 0 all done; 1 finished, with dead letters; 2 bad usage, spec or input; 3 the space cannot
+    be reached.
+    """
+
+
+def main() -> None:
+    log = logging.getLogger("tuplegrid")
+    log.addHandler(LogHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app(prog_name="tuplegrid")
+    except TuplegridError as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, Invalid) else 3)

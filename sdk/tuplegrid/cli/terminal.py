@@ -1,0 +1,31 @@
+"""All that the commands print. Users' text is never markup, and never a control sequence."""
+
+from __future__ import annotations
+
+import logging
+import sys
+
+import msgspec
+from rich.console import Console
+
+from tuplegrid_space.text import printable
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def say(message: str) -> None:
+    console.print(printable(message), soft_wrap=True)
+
+
+def show(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def show_json(value: object) -> None:
+    text = msgspec.json.encode(value).decode()
+    print(printable(text) if sys.stdout.isatty() else text, flush=True)
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))

@@ -1,0 +1,60 @@
+"""`status` and `top`."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Annotated
+
+import typer
+import uvloop
+from rich.console import Console
+
+from tuplegrid.cli import display
+from tuplegrid.cli.connecting import Server, SpaceName, State, open_spaces, server_url
+from tuplegrid.cli.terminal import say, show_json
+from tuplegrid_space.status import observe
+
+app = typer.Typer()
+
+_RATE_SECONDS = 0.5
+
+
+@app.command()
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    server: Server = None,
+    state: State = None,
+    space: SpaceName = None,
+) -> None:
+    """Show queues, rates and replicas."""
+
+    async def look(url: str) -> None:
+        async with open_spaces(url, space) as spaces:
+            stores = [each.store for each in spaces]
+            seen = await asyncio.gather(*map(observe, stores))
+            if any(
+                stage.replicas for each in seen for pipeline in each.pipelines for stage in pipeline.stages
+            ):
+                await asyncio.sleep(_RATE_SECONDS)
+            seen = await asyncio.gather(*map(observe, stores, seen))
+        if as_json:
+            show_json({"spaces": seen})
+        elif seen:
+            Console(markup=False, highlight=False).print(display.render(seen))
+        else:
+            say("this server has no spaces yet")
+
+    with server_url(server, state) as url:
+        uvloop.run(look(url))
+
+
+@app.command()
+def top(server: Server = None, state: State = None, space: SpaceName = None) -> None:
+    """Show queues, rates and replicas live, until Ctrl-C."""
+
+    async def follow(url: str) -> None:
+        async with open_spaces(url, space) as spaces:
+            await display.follow([each.store for each in spaces])
+
+    with server_url(server, state) as url:
+        uvloop.run(follow(url))

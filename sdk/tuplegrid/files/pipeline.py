@@ -1,0 +1,130 @@
+"""Reads a Pipeline from YAML, and points at the line of whatever is wrong with it."""
+
+from __future__ import annotations
+
+import asyncio
+import subprocess
+import sys
+from dataclasses import dataclass
+from itertools import groupby, zip_longest
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from tuplegrid_operator.local import environment_of
+from tuplegrid_space import limits
+from tuplegrid_space.errors import Invalid
+from tuplegrid_worker.pipeline import Pipeline
+from tuplegrid_worker.tether import Tethered, describe_exit
+from tuplegrid_worker.validation import BadSpec, FieldPath, to_pipeline
+
+
+@dataclass
+class PipelineFile:
+    path: Path
+    pipeline: Pipeline
+    _root: yaml.Node
+
+    @property
+    def folder(self) -> Path:
+        return self.path.absolute().parent
+
+    async def check_handlers(self) -> None:
+        """They are imported in another process, with their stage's environment, as a worker would."""
+        numbered = enumerate(self.pipeline.spec.stages)
+        for environment, run in groupby(numbered, lambda each: environment_of(each[1])):
+            positions, stages = zip(*run, strict=True)
+            command = [sys.executable, "-P", "-m", "tuplegrid_worker.check", str(self.folder)]
+            command += [msgspec.json.encode(stage).decode() for stage in stages]
+            child = Tethered(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            try:
+                verdicts = (await asyncio.to_thread(child.process.communicate))[0].splitlines()
+            finally:
+                child.kill()
+            crash = f"the process that imported the handler {describe_exit(child.wait())}"
+            for position, stage, verdict in zip_longest(positions, stages, verdicts):
+                if problem := msgspec.json.decode(verdict) if verdict else crash:
+                    field = ("spec", "stages", position, "command" if stage.command else "handler")
+                    raise _located(self.path, self._root, BadSpec(field, problem))
+
+
+def load(path: Path) -> PipelineFile:
+    try:
+        with path.open("rb") as file:
+            source = file.read(limits.SPEC_SIZE.most + 1)
+        limits.SPEC_SIZE.check(max(len(source), path.stat().st_size))
+        root, data = _the_pipeline(source)
+    except OSError as error:
+        raise Invalid(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = " ".join(filter(None, [error.context, error.problem]))
+        hint = (
+            "indent with spaces, not tabs" if "'\\t'" in problem else "check the indentation and quotes there"
+        )
+        raise Invalid(
+            f"{path}, line {mark.line + 1 if mark else 1}: this is not valid YAML ({problem}); {hint}"
+        ) from None
+    except RecursionError:
+        raise Invalid(f"{path}: it is nested too deeply, or an alias refers to itself") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise Invalid(f"{path}: {error}") from None
+    try:
+        return PipelineFile(path, to_pipeline(data), root)
+    except BadSpec as error:
+        raise _located(path, root, error) from None
+
+
+def _the_pipeline(source: bytes) -> tuple[yaml.Node, Any]:
+    """The file may hold other resources for kubectl too."""
+    loader, documents = yaml.SafeLoader(source), []
+    while loader.check_node():
+        root = loader.get_node()
+        assert root
+        limits.SPEC_NODES.check(_count_nodes(root, {}))
+        if (data := loader.construct_document(root)) is not None:
+            documents.append((root, data))
+    if len(documents) > 1:
+        documents = [
+            (root, data)
+            for root, data in documents
+            if isinstance(data, dict) and data.get("kind") == "Pipeline"
+        ]
+    if len(documents) != 1:
+        raise Invalid(f"it holds {len(documents)} Pipelines; it must hold exactly one")
+    return documents[0]
+
+
+def _count_nodes(node: yaml.Node, counted: dict[int, int]) -> int:
+    """Without expanding aliases. Also refuses a key given twice, which YAML libraries let the last one win."""
+    if id(node) not in counted:
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children, names = [value for _, value in node.value], set()
+            for key, _ in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise Invalid(f"line {key.start_mark.line + 1}: a field's name must be plain text")
+                if key.value in names:
+                    raise Invalid(f"line {key.start_mark.line + 1}: {key.value!r} is given twice; remove one")
+                names.add(key.value)
+        counted[id(node)] = 1 + sum(_count_nodes(child, counted) for child in children)
+    return counted[id(node)]
+
+
+def _located(path: Path, root: yaml.Node, error: BadSpec) -> Invalid:
+    return Invalid(f"{path}, line {_line_of(root, error.path)}: {error}")
+
+
+def _line_of(node: yaml.Node, path: FieldPath) -> int:
+    line = node.start_mark.line
+    for part in path:
+        if isinstance(node, yaml.SequenceNode) and isinstance(part, int):
+            node = node.value[part]
+            line = node.start_mark.line
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                if key.value == part:
+                    node, line = value, key.start_mark.line
+    return int(line) + 1

@@ -1,0 +1,42 @@
+"""Where results go, as JSON Lines."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from tuplegrid_space.errors import Invalid
+from tuplegrid_space.text import printable
+
+
+class Sink:
+    def __init__(self, name: str) -> None:
+        """`-` is stdout. A file's content is not touched before `cut_to`."""
+        try:
+            self._file = open(1, "wb", closefd=False) if name == "-" else Path(name).open("ab")  # noqa: SIM115
+        except OSError as error:
+            raise Invalid(f"cannot write {name}: {error.strerror}") from None
+        self.status = os.fstat(self._file.fileno())
+        self.is_file = name != "-" and stat.S_ISREG(self.status.st_mode)
+        self.name = str(Path(name).resolve()) if self.is_file else "-"
+        self.size = self.status.st_size if self.is_file else 0
+
+    def cut_to(self, size: int) -> None:
+        if self.is_file:
+            self.size = self._file.truncate(size)
+
+    def append(self, entries: Iterable[msgspec.Raw]) -> None:
+        """Returns once they are on the disk."""
+        data = b"\n".join([*entries, b""])
+        self._file.write(printable(data.decode()).encode() if self._file.isatty() else data)
+        self._file.flush()
+        if self.is_file:
+            os.fsync(self._file.fileno())
+            self.size += len(data)
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,1 @@
+"""The embedded nats-server: finding one, and running it."""

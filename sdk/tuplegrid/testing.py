@@ -1,0 +1,119 @@
+"""For users' tests: a throwaway server, and a pipeline run inside the test's own process."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from tuplegrid.files.pipeline import PipelineFile, load
+from tuplegrid.server.embedded import EmbeddedServer
+from tuplegrid.server.state import StateFolder
+from tuplegrid_operator.local import environment_of
+from tuplegrid_space.entry import AnyEntry
+from tuplegrid_space.space import AsyncSpace
+from tuplegrid_space.store import Store
+from tuplegrid_space.tasks import first_of
+from tuplegrid_worker.context import Retry
+from tuplegrid_worker.plan import assignments, route
+from tuplegrid_worker.runner import Runner
+from tuplegrid_worker.worker import Worker
+
+
+@contextmanager
+def local_server() -> Iterator[str]:
+    """Yields the URL of a real nats-server, which is gone afterwards with all that it stored."""
+    with (
+        tempfile.TemporaryDirectory(prefix="tuplegrid-") as folder,
+        StateFolder(Path(folder)) as state,
+        EmbeddedServer(state) as server,
+    ):
+        yield server.url
+
+
+def run_pipeline(file: str | Path, entries: Iterable[AnyEntry], *, timeout: float | None = 60) -> list[Any]:
+    """Run a Pipeline over the entries and return its results, in no set order.
+
+    Handlers run in threads of this process, so mocks, breakpoints and coverage work. The first exception
+    of a handler is raised here, as it is, without a retry.
+    """
+    loaded, inputs = load(Path(file)), list(entries)
+    variables = {
+        name: value
+        for stage in loaded.pipeline.spec.stages
+        for name, value in environment_of(stage).items()
+        if os.environ.get(name) != value
+    }
+    # A thread of its own, so that an async test can call this too.
+    with local_server() as url, mock.patch.dict(os.environ, variables), ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, _run(loaded, inputs, url, timeout)).result()
+
+
+class _RunnerThread:
+    """Stands in for a runner process. It cannot be killed, only given up on."""
+
+    def __init__(
+        self, pipes: tuple[int, int, int], url: str, on_failure: Callable[[BaseException], object]
+    ) -> None:
+        self._ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        runner = Runner(*pipes, url=url)
+        runner.on_failure = on_failure
+
+        def serve() -> None:
+            with suppress(BrokenPipeError):
+                runner.serve()
+
+        threading.Thread(target=serve, daemon=True).start()
+
+    def kill(self) -> None:
+        if not self._ended.done():
+            self._ended.set_result(0)
+
+    def ended(self) -> asyncio.Future[int]:
+        return self._ended
+
+
+async def _run(loaded: PipelineFile, inputs: list[AnyEntry], url: str, timeout: float | None) -> list[Any]:
+    pipeline, loop = loaded.pipeline, asyncio.get_running_loop()
+    failures: asyncio.Queue[BaseException] = asyncio.Queue()
+    results: list[Any] = []
+
+    def on_failure(error: BaseException) -> None:
+        if not isinstance(error, Retry) and not loop.is_closed():
+            loop.call_soon_threadsafe(failures.put_nowait, error)
+
+    async def fail() -> None:
+        failures.put_nowait(await failures.get())
+
+    async def collect() -> None:
+        job = await space.submit(pipeline.name, inputs)
+        results.extend([result async for result in job.results()])
+
+    async with AsyncSpace.connect(pipeline.space, url) as space:
+        await space.store.update_catalog(lambda catalog: catalog.with_route(pipeline.name, route(pipeline)))
+        workers = [
+            Worker(
+                each,
+                Store(each.space, url),
+                "test",
+                str(loaded.folder),
+                lambda *pipes: _RunnerThread(pipes, url, on_failure),
+            )
+            for each in assignments(pipeline)
+        ]
+        try:
+            async with asyncio.timeout(timeout):
+                await first_of(fail(), collect(), *(worker.run() for worker in workers))
+        except Exception:
+            if failures.empty():
+                raise
+    if not failures.empty():
+        raise failures.get_nowait()
+    return results

@@ -1,0 +1,56 @@
+"""Data that does not fit one message: chunks, and a `ref` key that says whether anything needs them.
+
+The ref is written first, as pending. The commit that refers to the blob marks it kept, and the commit
+that drops the last reference removes it. A sweep removes refs that stay pending. All three are
+sequence-checked, so no blob is both referred to and swept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from tuplegrid_space.bucket import Bucket, Write
+from tuplegrid_space.change import blob_key
+from tuplegrid_space.errors import Conflict, Full
+from tuplegrid_space.keys import new_id
+from tuplegrid_space.link import Refused
+from tuplegrid_space.pack import Blob
+
+CHUNK_BYTES = 512 * 1024
+PENDING, KEPT = b"pending", b"kept"
+
+
+def chunked(data: memoryview) -> Iterator[bytes]:
+    return (bytes(data[start : start + CHUNK_BYTES]) for start in range(0, len(data), CHUNK_BYTES))
+
+
+async def upload(bucket: Bucket, chunks: Iterable[bytes]) -> tuple[Blob, Write]:
+    """Returns the blob, and the write that the commit must include in order to keep it."""
+    blob, count = new_id(), 0
+
+    async def store(part: object, data: bytes) -> int:
+        try:
+            return await bucket.link.persist(lambda: bucket.write([Write(blob_key(blob, part), data)]))
+        except Refused as error:
+            raise Full(f"the store has no room for a large entry ({error})") from None
+
+    pending = await store("ref", PENDING)
+    for chunk in chunks:
+        await store(count, chunk)
+        count += 1
+    return Blob(blob, count), Write(blob_key(blob, "ref"), KEPT, pending)
+
+
+async def read_chunk(bucket: Bucket, blob: Blob, number: int) -> bytes:
+    key = blob_key(blob.id, number)
+    records = await bucket.snapshot(key) or [await bucket.last(key)]
+    if not records[0].data:
+        raise Conflict("a large entry was taken while it was being read")
+    return records[0].data
+
+
+async def download(bucket: Bucket, blob: Blob) -> bytearray:
+    data = bytearray()
+    for number in range(blob.chunks):
+        data += await read_chunk(bucket, blob, number)
+    return data

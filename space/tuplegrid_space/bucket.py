@@ -1,0 +1,252 @@
+"""The KV bucket that holds one space: gets, scans, atomic batches and purges. It knows nothing of entries."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+from nats.aio.msg import Msg
+
+from tuplegrid_space.errors import Invalid, Unavailable
+from tuplegrid_space.keys import new_id
+from tuplegrid_space.link import Link, NoReply, Refused
+
+BATCH_MESSAGES = 1000
+"""What a server allows by default."""
+NEW_HEADER = "Tuplegrid-New"
+_NO_MESSAGE, _NO_STREAM, _STREAM_EXISTS = 10037, 10059, 10058
+
+
+class Record(NamedTuple):
+    """One message. With no data it is a marker: its key has been removed."""
+
+    key: str
+    seq: int
+    data: bytes
+
+
+class Write(NamedTuple):
+    """One message to store, which replaces whatever its key holds. With no data it removes the key."""
+
+    key: str
+    data: bytes = b""
+    expect: int | None = None
+    """The sequence number that the key must be at; 0 if it must not exist."""
+    fresh: bool = False
+    """The key holds no value, so the server is spared looking for one to replace."""
+    new: bool = False
+
+    def headers(self) -> dict[str, str]:
+        # A rollup, and never a TTL or the history limit, is what removes the old value:
+        # with either of those, a consumed entry can come back after a server crash.
+        headers = {} if self.fresh else {"Nats-Rollup": "sub"}
+        if not self.data:
+            headers["KV-Operation"] = "PURGE"
+        if self.expect is not None:
+            headers["Nats-Expected-Last-Subject-Sequence"] = str(self.expect)
+        if self.new:
+            headers[NEW_HEADER] = "1"
+        return headers
+
+
+def check_space_name(name: str) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}", name):
+        raise Invalid(f"{name!r} is no name for a space: use up to 128 letters, digits, '-' and '_'")
+    return name
+
+
+async def list_spaces(link: Link) -> list[str]:
+    names: list[str] = []
+    while True:
+        page = await link.api("STREAM.NAMES", {"subject": "$KV.*.catalog", "offset": len(names)})
+        names += page["streams"] or []
+        if not page["streams"] or len(names) >= page["total"]:
+            return [
+                name.removeprefix(Bucket.STREAM_PREFIX)
+                for name in names
+                if name.startswith(Bucket.STREAM_PREFIX)
+            ]
+
+
+class Bucket:
+    STREAM_PREFIX = "KV_tuplegrid-"
+
+    def __init__(self, link: Link, space: str) -> None:
+        self.link = link
+        self.space = check_space_name(space)
+        self.stream = f"{self.STREAM_PREFIX}{space}"
+        self.prefix = f"$KV.{self.stream.removeprefix('KV_')}."
+        self.seen = 0
+        """The highest sequence number known to be committed."""
+        self._echo = f"tuplegrid.{space}."
+        self._clock_offset = time.time() - time.monotonic()
+
+    def now(self) -> float:
+        """The server's time, so that deadlines mean the same to clients whose clocks disagree."""
+        return time.monotonic() + self._clock_offset
+
+    async def open(self, *, create: bool, transient: bool = False) -> None:
+        try:
+            await self.info()
+        except Refused as error:
+            if error.code != _NO_STREAM:
+                raise
+            if not create:
+                known = ", ".join(await list_spaces(self.link)) or "none"
+                raise Invalid(f"there is no space named {self.space!r} (spaces here: {known})") from None
+            await self._create(transient)
+            await self.info()
+
+    async def _create(self, transient: bool) -> None:
+        config = {
+            "name": self.stream,
+            "subjects": [f"{self.prefix}>"],
+            "storage": "memory" if transient else "file",
+            "num_replicas": int(self.link.address.options.get("replicas", 3 if self.link.clustered else 1)),
+            "max_msgs_per_subject": 64,
+            "discard": "new",
+            "deny_delete": True,
+            "allow_rollup_hdrs": True,
+            "allow_atomic": True,
+            "allow_direct": True,
+            "max_consumers": 10_000,
+            "republish": {"src": f"{self.prefix}>", "dest": f"{self._echo}>"},
+        }
+        try:
+            await self.link.api(f"STREAM.CREATE.{self.stream}", config)
+        except Refused as error:
+            if error.code != _STREAM_EXISTS:
+                raise
+
+    async def info(self) -> dict[str, Any]:
+        """The stream's state. Asking also sets the clock."""
+        info: dict[str, Any] = await self.link.api(f"STREAM.INFO.{self.stream}")
+        self._clock_offset = datetime.fromisoformat(info["ts"]).timestamp() - time.monotonic()
+        self.seen = max(self.seen, info["state"]["last_seq"])
+        return info
+
+    async def destroy(self) -> None:
+        await self.link.api(f"STREAM.DELETE.{self.stream}")
+
+    async def last(self, key: str) -> Record:
+        """From the leader, so never older than a finished commit. A missing key is a marker at sequence 0."""
+        return await self._ask_leader({"last_by_subj": self.prefix + key}) or Record(key, 0, b"")
+
+    async def next(self, pattern: str, after: int) -> Record | None:
+        return await self._ask_leader({"next_by_subj": self.prefix + pattern, "seq": after + 1})
+
+    async def _ask_leader(self, query: dict[str, Any]) -> Record | None:
+        try:
+            message = (await self.link.api(f"STREAM.MSG.GET.{self.stream}", query))["message"]
+        except Refused as error:
+            if error.code == _NO_MESSAGE:
+                return None
+            if error.code == _NO_STREAM:
+                raise Unavailable(f"the space {self.space!r} has been deleted") from None
+            raise
+        self.seen = max(self.seen, message["seq"])
+        data = base64.b64decode(message.get("data", ""))
+        return Record(message["subject"].removeprefix(self.prefix), message["seq"], data)
+
+    async def page(self, pattern: str, after: int, limit: int = 1000) -> list[Record]:
+        """The next matching messages, oldest first. Only the leader may say that there are none."""
+        if limit > 1:
+            query = {
+                "next_by_subj": self.prefix + pattern,
+                "seq": after + 1,
+                "batch": limit,
+                "max_bytes": 2**20,
+            }
+            if records := await self._ask_any_replica(query):
+                return records
+        record = await self.next(pattern, after)
+        return [record] if record else []
+
+    async def snapshot(self, pattern: str) -> list[Record]:
+        """Every matching key at one moment, which on a cluster may be slightly past."""
+        records = await self._ask_any_replica({"multi_last": [self.prefix + pattern]})
+        if records is None:  # over 1,024 keys; a batch is as consistent, but slower in a large bucket
+            query = {"next_by_subj": self.prefix + pattern, "seq": 1, "batch": 1_000_000}
+            records = list({r.key: r for r in await self._ask_any_replica(query) or []}.values())
+        return records
+
+    async def _ask_any_replica(self, query: dict[str, Any]) -> list[Record] | None:
+        subject, data = f"$JS.API.DIRECT.GET.{self.stream}", msgspec.json.encode(query)
+        *found, end = await self.link.persist(
+            lambda: self.link.request(subject, data, more_follow=_is_record)
+        )
+        status = (end.headers or {}).get("Status")
+        if status not in ("204", "404", "413"):
+            raise Unavailable(f"JetStream refused a read: {end.headers}")
+        return None if status == "413" else [self._record(message) for message in found]
+
+    def _record(self, message: Msg) -> Record:
+        assert message.headers
+        key = message.headers["Nats-Subject"].removeprefix(self.prefix)
+        return Record(key, int(message.headers["Nats-Sequence"]), message.data)
+
+    async def write(self, writes: Sequence[Write]) -> int:
+        """Store all or none, in one try, and return the sequence number of the first."""
+        batch = new_id()
+        for number, write in enumerate(writes, 1):
+            headers = write.headers()
+            if len(writes) > 1:  # a lone message is atomic as it is, and far cheaper than a batch
+                headers |= {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
+            if number < len(writes):
+                await self.link.publish(self.prefix + write.key, write.data, headers)
+        if len(writes) > 1:
+            headers["Nats-Batch-Commit"] = "1"
+        last: int = (await self.link.request_json(self.prefix + write.key, write.data, headers))["seq"]
+        self.seen = max(self.seen, last)
+        return last - len(writes) + 1
+
+    async def purge(self, pattern: str, through: int, *, wait: bool = False) -> None:
+        """Erase matching messages up to a sequence number. One that is lost is made up for by a sweep."""
+        name, query = f"STREAM.PURGE.{self.stream}", {"filter": self.prefix + pattern, "seq": through + 1}
+        if wait:
+            await self.link.api(name, query)
+        else:
+            with suppress(NoReply):
+                await self.link.publish(f"$JS.API.{name}", msgspec.json.encode(query), reply="_INBOX.unread")
+
+    async def purge_older(self, pattern: str, moment: float) -> None:
+        newest = self.seen
+        since = datetime.fromtimestamp(moment, UTC).isoformat()
+        first_kept = await self._ask_leader({"next_by_subj": self.prefix + pattern, "start_time": since})
+        await self.purge(pattern, first_kept.seq - 1 if first_kept else newest, wait=True)
+
+    @asynccontextmanager
+    async def listening(
+        self, patterns: Iterable[str], receive: Callable[[Record, bool], object], missed: Callable[[], object]
+    ) -> AsyncIterator[None]:
+        """Pass on each matching message as it is stored, and whether it is new. `missed` follows a possible gap."""
+        election = f"$JS.EVENT.ADVISORY.STREAM.LEADER_ELECTED.{self.stream}"
+
+        def dispatch(message: Msg) -> None:
+            if message.subject == election:
+                missed()
+            elif message.headers and "Nats-Sequence" in message.headers:
+                key = message.subject.removeprefix(self._echo)
+                record = Record(key, int(message.headers["Nats-Sequence"]), message.data)
+                receive(record, NEW_HEADER in message.headers)
+
+        async with self.link.subscribed([election, *(self._echo + p for p in patterns)], dispatch, missed):
+            yield
+
+    @asynccontextmanager
+    async def changes(self, patterns: Iterable[str]) -> AsyncIterator[asyncio.Event]:
+        """An event that is set when a matching key may have changed. Enter first, then look, then wait."""
+        changed = asyncio.Event()
+        async with self.listening(patterns, lambda *_: changed.set(), changed.set):
+            yield changed
+
+
+def _is_record(message: Msg) -> bool:
+    return "Nats-Subject" in (message.headers or ())

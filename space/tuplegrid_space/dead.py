@@ -1,0 +1,105 @@
+"""Entries that a stage has given up on. They stay until somebody retries or drops them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Collection
+from typing import Any
+
+import msgspec
+
+from tuplegrid_space import upkeep
+from tuplegrid_space.change import Change
+from tuplegrid_space.entry import fields_of
+from tuplegrid_space.errors import Conflict
+from tuplegrid_space.keys import NONE, Key, Phase, State
+from tuplegrid_space.pack import Failure, Stored
+from tuplegrid_space.store import Store
+
+
+class DeadLetter(msgspec.Struct):
+    id: str
+    stage: str
+    """As `<pipeline>/<stage>`."""
+    job: str | None
+    kind: str
+    entry: dict[str, Any] | None
+    """None if it is over 512 KiB."""
+    attempts: int
+    error: str
+    traceback: str
+    at: float
+
+
+def _failure(stored: Stored) -> Failure:
+    return stored.pack.failure or Failure("", "")
+
+
+class DeadLetters:
+    """Each method covers all dead letters, or those of one stage, of one job, or with the given ids."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def _pages(
+        self, stage: str | None, job: str | None, ids: Collection[str]
+    ) -> AsyncIterator[list[Stored]]:
+        # Those that die again while they are being retried must not be retried once more.
+        newest = (await self._store.bucket.info())["state"]["last_seq"]
+        async for packs in self._store.scan(Key(Phase.DEAD, State.DEAD, job=job or "*")):
+            yield await self._store.current(
+                stored
+                for stored in packs
+                if stored.seq <= newest
+                and stage in (None, _failure(stored).stage, _failure(stored).stage.partition("/")[2])
+                and (not ids or stored.pack.entry_id(0) in ids)
+            )
+            if packs[-1].seq >= newest:
+                return
+
+    async def list(
+        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] = ()
+    ) -> AsyncIterator[DeadLetter]:
+        async for packs in self._pages(stage, job, ids):
+            for stored in packs:
+                pack, failure = stored.pack, _failure(stored)
+                yield DeadLetter(
+                    id=pack.entry_id(0),
+                    stage=failure.stage,
+                    job=None if stored.key.job == NONE else stored.key.job,
+                    kind=stored.kind,
+                    entry=None if pack.blob else fields_of(pack.entries[0]),
+                    attempts=pack.attempts,
+                    error=failure.error,
+                    traceback=failure.traceback,
+                    at=failure.at,
+                )
+
+    async def count(self, *, stage: str | None = None, job: str | None = None) -> int:
+        return sum([len(packs) async for packs in self._pages(stage, job, ())])
+
+    async def retry(
+        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] = ()
+    ) -> int:
+        """Put them back in their queues with all their attempts, and return how many there were."""
+        return await self._resolve(self._pages(stage, job, ids), retry=True)
+
+    async def drop(
+        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] = ()
+    ) -> int:
+        return await self._resolve(self._pages(stage, job, ids), retry=False)
+
+    async def _resolve(self, pages: AsyncIterator[Any], retry: bool) -> int:
+        async def resolve(stored: Stored) -> bool:
+            renewed = stored._replace(
+                pack=stored.pack.but(attempts=0, failure=None, written=self._store.now())
+            )
+            try:
+                await self._store.commit(
+                    Change([stored], await upkeep.refiled(self._store, renewed) if retry else [])
+                )
+            except Conflict:
+                return False
+            return True
+
+        return sum([sum(await asyncio.gather(*map(resolve, packs))) async for packs in pages])

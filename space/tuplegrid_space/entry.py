@@ -1,0 +1,176 @@
+"""Entries as users declare them, and their passage to and from JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import msgspec
+
+from tuplegrid_space import limits
+from tuplegrid_space.errors import Invalid
+
+if TYPE_CHECKING:
+    from tuplegrid_space.template import Template
+
+Fields = dict[str, Any]
+T = TypeVar("T")
+
+
+class Schema(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the space must know of a kind in order to file and find its entries."""
+
+    kind: str
+    bases: tuple[str, ...] = ()
+    index: tuple[str, ...] = ()
+
+
+_classes: dict[str, type[Entry]] = {}
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(msgspec.field,))
+class _EntryMeta(msgspec.StructMeta):
+    def __new__(
+        mcls,
+        name: str,
+        bases: tuple[type, ...],
+        namespace: dict[str, Any],
+        /,
+        *,
+        index: Sequence[str] = (),
+        kind: str | None = None,
+        **options: Any,
+    ) -> _EntryMeta:
+        cls: Any = super().__new__(mcls, name, bases, namespace, **{"kw_only": True, **options})
+        if not any(isinstance(base, _EntryMeta) for base in bases):
+            cls.__schema__ = Schema("")
+            return cls  # type: ignore[no-any-return]
+        parents = [
+            base.__schema__ for base in cls.__mro__[1:] if issubclass(base, Entry) and base is not Entry
+        ]
+        own = [cls.stored_name(field) for field in ([index] if isinstance(index, str) else index)]
+        inherited = [field for parent in reversed(parents) for field in parent.index]
+        cls.__schema__ = Schema(
+            check_kind(kind or name), tuple(p.kind for p in parents), tuple(dict.fromkeys(inherited + own))
+        )
+        _classes[cls.__schema__.kind] = cls
+        return cls  # type: ignore[no-any-return]
+
+
+class Entry(msgspec.Struct, metaclass=_EntryMeta):
+    """A typed entry. Its kind is the class's name, unless `kind=` gives another.
+
+    Templates match on any field; `index=` names those that the server should be able to search.
+    """
+
+    __schema__: ClassVar[Schema]
+
+    if TYPE_CHECKING:
+
+        def __init_subclass__(cls, index: Sequence[str] = (), kind: str | None = None, **options: Any): ...
+
+    @classmethod
+    def where(cls, **conditions: Any) -> Template[Self]:
+        """A template for entries of this class and its subclasses whose fields meet the conditions."""
+        from tuplegrid_space.template import Template
+
+        return Template.for_class(cls, conditions)
+
+    @classmethod
+    def stored_name(cls, field: str) -> str:
+        names = dict(zip(cls.__struct_fields__, cls.__struct_encode_fields__, strict=True))
+        if field not in names:
+            raise Invalid(f"{cls.__name__} has no field {field!r}; its fields are: {', '.join(names)}")
+        return names[field]
+
+
+AnyEntry = Entry | Fields
+
+
+def check_kind(kind: str) -> str:
+    if not isinstance(kind, str) or not kind:
+        raise Invalid(f"a kind is a name such as 'Document', not {kind!r}")
+    limits.KIND_LENGTH.check(len(kind.encode()))
+    return kind
+
+
+_encode = msgspec.json.Encoder().encode
+_decode_fields = msgspec.json.Decoder(Fields).decode
+
+
+def encode(entry: object) -> msgspec.Raw:
+    if not isinstance(entry, (dict, Entry)):
+        raise Invalid(f"an entry is a dict or an Entry, not {type(entry).__name__}")
+    try:
+        data = _encode(entry)
+    except RecursionError:
+        raise Invalid(f"the entry contains itself, or is nested past {limits.NESTING.most} levels") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise Invalid(f"the entry cannot be serialised as JSON: {error}") from None
+    if len(data) > 2 * limits.NESTING.most:  # shorter ones cannot be past either limit
+        limits.ENTRY_SIZE.check(len(data))
+        if data.count(b"{") + data.count(b"[") > limits.NESTING.most:
+            limits.NESTING.check(_depth(entry))
+    return msgspec.Raw(data)
+
+
+def _depth(entry: object) -> int:
+    depth, level = 0, [entry]
+    while level:
+        depth += 1
+        level = [part for value in level for part in _parts(value) if isinstance(part, _CONTAINERS)]
+    return depth
+
+
+_CONTAINERS = (dict, list, tuple, msgspec.Struct)
+
+
+def _parts(value: Any) -> Iterable[object]:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.astuple(value)
+    return value.values() if isinstance(value, dict) else value
+
+
+def fields_of(data: msgspec.Raw) -> Fields:
+    return _decode_fields(data)
+
+
+def class_for(kind: str, wanted: type[Any] = object) -> type[Any]:
+    """The most exact class that this process knows for a stored kind, within the class asked for."""
+    known = _classes.get(kind)
+    if known and issubclass(known, wanted):
+        return known
+    return dict if wanted is object else wanted
+
+
+def decode(data: msgspec.Raw, cls: type[T], *, text: bool = False) -> T:
+    """Build an entry. With `text`, its fields are CSV cells, which take the types that the class declares."""
+    try:
+        if text and issubclass(cls, Entry):
+            return msgspec.convert(_match_cells(fields_of(data), cls), cls, strict=False)
+        return msgspec.json.decode(data, type=cls)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"the entry does not fit {cls.__name__}: {error}") from None
+
+
+def column_key(name: str) -> str:
+    """What stays of a column's name whichever way people spell it: 'Zip Code' is zip_code."""
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def _match_cells(cells: Mapping[str, Any], cls: type[Entry]) -> Fields:
+    columns = {column_key(name): name for name in cells}
+    fields = {}
+    for field in msgspec.structs.fields(cls):
+        column = (
+            field.encode_name if field.encode_name in cells else columns.get(column_key(field.encode_name))
+        )
+        if column is None:
+            continue
+        cell = cells[column]
+        if isinstance(cell, str) and field.type not in (str, str | None):
+            cell = cell.strip() or None
+            if cell is None and not field.required:
+                continue
+        fields[field.encode_name] = cell
+    return fields

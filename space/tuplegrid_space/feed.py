@@ -1,0 +1,144 @@
+"""Hands the packs of one lane to the replicas that ask for them.
+
+The consumer behind it only spreads the work: nothing is acked, and it can be lost and made anew at any
+time. A worker commits or locks what it is handed within moments, so a pack that is still there after a
+few seconds was handed to a worker that has died, and `tidy` puts it back.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+
+import msgspec
+from nats.aio.msg import Msg
+
+from tuplegrid_space.bucket import Record
+from tuplegrid_space.keys import Key, Phase, State
+from tuplegrid_space.link import NoReply, Refused
+from tuplegrid_space.pack import Stored, parse
+from tuplegrid_space.store import Store
+from tuplegrid_space.upkeep import rewrite_one, struck
+
+_PULL_SECONDS = 1.0
+_ABANDONED_AFTER = 5.0
+_UNUSED_SECONDS = 60
+
+
+class Feed:
+    def __init__(
+        self,
+        store: Store,
+        lane: str,
+        receive: Callable[[Stored], object],
+        wake: Callable[[], object],
+        state: State = State.READY,
+    ) -> None:
+        self._store = store
+        self._receive = receive
+        self._wake = wake
+        self._pattern = Key(Phase.WORK, state, lane)
+        self._prefix = f"e.{Phase.WORK}.{state}.{lane}."
+        self._consumer = f"{store.bucket.stream}.{state}-{lane}"
+        self._inbox = store.bucket.link.new_inbox()
+        self._exists = False
+        self._asked = 0
+        self._asked_until = 0.0
+        self._floor = 0
+        self._untidy = True
+        self._handed_out: deque[tuple[float, int]] = deque()
+        if state == State.READY:
+            store.swept += (self._prefix,)
+
+    def listening(self) -> AbstractAsyncContextManager[None]:
+        return self._store.bucket.link.subscribed(
+            [self._inbox], self._on_message, self._on_reconnect, drain=True
+        )
+
+    def _on_reconnect(self) -> None:
+        self._asked, self._exists = 0, False
+        self._wake()
+
+    def _on_message(self, message: Msg) -> None:
+        if not message.reply:  # a status: the pull has expired, or found no consumer
+            headers = message.headers or {}
+            self._asked -= int(headers.get("Nats-Pending-Messages", self._asked))
+            self._exists = self._exists and headers.get("Status") == "408"
+        else:
+            self._asked -= 1
+            self._untidy = True
+            if message.data:
+                ack = message.reply.split(".")  # in its short form, or with a domain and account
+                key = message.subject.removeprefix(self._store.bucket.prefix)
+                record = Record(key, int(ack[5 if len(ack) == 9 else 7]), message.data)
+                try:
+                    self._receive(parse(*record))
+                except ValueError:
+                    self._store.in_background(self._store.unpack(record))
+        self._wake()
+
+    async def ask(self, wanted: int) -> None:
+        """See that about this many packs are on order."""
+        now, link = time.monotonic(), self._store.bucket.link
+        if self._asked < 0 or now > self._asked_until:
+            self._exists = self._exists and self._asked <= 0
+            self._asked = 0
+        if self._asked * 2 >= wanted or not link.connected:
+            return
+        with suppress(NoReply):
+            if not self._exists:
+                await self._create()
+            pull = msgspec.json.encode({"batch": wanted - self._asked, "expires": int(_PULL_SECONDS * 1e9)})
+            self._asked, self._asked_until = wanted, time.monotonic() + 2 * _PULL_SECONDS
+            await link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer}", pull, reply=self._inbox)
+
+    async def _create(self) -> None:
+        bucket = self._store.bucket
+        config = {
+            "durable_name": self._consumer.partition(".")[2],
+            "filter_subject": f"{bucket.prefix}{self._prefix}>",
+            "ack_policy": "none",
+            "max_waiting": 10_000,
+            "inactive_threshold": _UNUSED_SECONDS * 10**9,  # so that a deleted stage leaves no consumer
+        }
+        request = msgspec.json.encode({"stream_name": bucket.stream, "config": config})
+        await bucket.link.request_json(f"$JS.API.CONSUMER.CREATE.{self._consumer}", request)
+        self._exists = True
+
+    async def tidy(self, occupied: bool) -> None:
+        """Erase the markers at the head of the lane with one purge, and put back abandoned packs."""
+        if not (occupied or self._untidy):
+            return
+        self._untidy = False
+        bucket, abandoned = self._store.bucket, await self._abandoned_through()
+        floor, cursor, page = self._floor, self._floor, 1
+        while records := await bucket.page(str(self._pattern), cursor, page):
+            live = [record for record in records if record.data]
+            if floor == cursor:
+                floor = live[0].seq - 1 if live else records[-1].seq
+            for record in live:
+                if record.seq <= abandoned and (stored := await self._store.unpack(record)):
+                    self._store.in_background(rewrite_one(self._store, stored, struck))
+            if live and records[-1].seq > abandoned:
+                self._untidy = True
+                break
+            cursor, page = records[-1].seq, 1000
+        if floor > self._floor:
+            # Spelt narrower than the consumer's filter: a purge of all that it covers resets the consumer.
+            await bucket.purge(str(self._pattern), floor, wait=True)
+            self._floor = floor
+
+    async def _abandoned_through(self) -> int:
+        """How far the consumer had got a few seconds ago, all of which time the server was in reach."""
+        link, now = self._store.bucket.link, time.monotonic()
+        try:
+            info = await link.request_json(f"$JS.API.CONSUMER.INFO.{self._consumer}", b"")
+            self._handed_out.append((now, info["delivered"]["stream_seq"]))
+        except (Refused, NoReply):
+            self._handed_out.clear()
+        through = 0
+        while self._handed_out and self._handed_out[0][0] < now - _ABANDONED_AFTER:
+            through = self._handed_out.popleft()[1]
+        return through if link.steady_for > _ABANDONED_AFTER else 0

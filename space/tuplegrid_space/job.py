@@ -1,0 +1,188 @@
+"""A job: one submission, and everything that stages have made of it.
+
+Its id is in the key of each of its entries, so a job has no record of its own to create or clean up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from tuplegrid_space import filing, upkeep
+from tuplegrid_space.bucket import Write
+from tuplegrid_space.change import Change
+from tuplegrid_space.dead import DeadLetter, DeadLetters
+from tuplegrid_space.durations import Duration, deadline_of
+from tuplegrid_space.entry import class_for, decode
+from tuplegrid_space.errors import Conflict, Invalid, JobFailed
+from tuplegrid_space.keys import Key, Phase, State
+from tuplegrid_space.pack import Stored
+from tuplegrid_space.store import Store
+from tuplegrid_space.tasks import wait_for
+
+_PAGE = 500
+
+
+class AsyncJob:
+    def __init__(self, store: Store, id: str) -> None:
+        if not re.fullmatch(r"[0-9a-f]{20}", id):
+            raise Invalid(f"{id!r} is not a job's id")
+        self.id = id
+        self._store = store
+        self._work_cursor = 0
+        self._result_cursor = 0
+        self._batch: list[Stored] = []
+        self._settling: asyncio.Task[None] | None = None
+        self._unread: deque[tuple[str, msgspec.Raw]] = deque()
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    async def done(self) -> bool:
+        """Whether no stage has any of this job's entries left to process."""
+        # Whatever a commit writes lands beyond the cursor, so no entry can slip past this scan.
+        pattern, page = str(Key(Phase.WORK, job=self.id)), 1
+        while records := await self._store.bucket.page(pattern, self._work_cursor, page):
+            for record in records:
+                if (stored := await self._store.unpack(record)) and await self._store.confirm(stored):
+                    return False
+                self._work_cursor = record.seq
+            page = min(page * 32, 1000)
+        return True
+
+    async def wait(self, timeout: Duration | None = None) -> bool:
+        """Wait until the job is done, and say whether it is."""
+        return await self._until(self.done, deadline_of(timeout), Key(Phase.WORK, job=self.id))
+
+    async def _until(self, condition: Callable[[], Awaitable[bool]], deadline: float, watched: Key) -> bool:
+        started = time.monotonic()
+        while True:
+            async with self._store.bucket.changes([str(watched)]) as changed:
+                if await condition():
+                    return True
+                if time.monotonic() >= deadline:
+                    return False
+                await wait_for(changed, min(deadline - time.monotonic(), 0.25))
+            # A busy job changes thousands of times a second; only a young one is worth following closely.
+            if (age := time.monotonic() - started) > 0.05:
+                await asyncio.sleep(min(age / 20, 0.05))
+
+    async def next_batch(
+        self, timeout: Duration | None = None, all_fed: asyncio.Event | None = None
+    ) -> list[Stored]:
+        """The next results, which stay in the space until `remove`. Empty when the job has no more.
+
+        A job that is still being fed is not over before `all_fed` is set.
+        """
+        batch: list[Stored] = []
+
+        async def found_or_finished() -> bool:
+            finished = (not all_fed or all_fed.is_set()) and await self.done()
+            at_rest = self._store.scan(Key(Phase.REST, State.READY, job=self.id), self._result_cursor, _PAGE)
+            batch[:] = await anext(at_rest, [])
+            if not batch:
+                return finished
+            cursor = batch[-1].seq
+            batch[:] = await self._true_results(batch)
+            self._result_cursor = batch[-1].seq if batch else cursor
+            return bool(batch) or await found_or_finished()
+
+        if not await self._until(found_or_finished, deadline_of(timeout), Key(job=self.id)):
+            raise TimeoutError(f"job {self.id} gave no further result within {timeout} s")
+        return batch
+
+    async def _true_results(self, packs: list[Stored]) -> list[Stored]:
+        """Not those that a worker with an old catalog took for results, though a stage now wants them."""
+        if any(upkeep.is_misfiled(self._store, stored.key) for stored in packs):
+            await self._store.refresh()
+        results = []
+        for stored in await self._store.current(packs):
+            if upkeep.is_misfiled(self._store, stored.key):
+                await upkeep.rewrite_one(self._store, stored, upkeep.refiled)
+            else:
+                results.append(stored)
+        large = next((i for i, stored in enumerate(results) if stored.pack.blob), None)
+        return results if large is None else results[: large + 1]  # one at a time, to bound memory
+
+    async def remove(self, batch: Sequence[Stored], notes: Sequence[Write] = ()) -> None:
+        await self._store.commit(Change(list(batch), notes=list(notes)))
+
+    async def fetch(self, timeout: Duration | None) -> bool:
+        """Remove the results that have been read, and load more. False when there are none."""
+        self.settle_soon()
+        if self._settling:
+            await asyncio.shield(self._settling)
+        batch = await self.next_batch(timeout)
+        try:
+            self._unread = deque([(s.kind, entry) for s in batch for entry in await self._store.entries(s)])
+        except BaseException:
+            self._result_cursor = 0
+            raise
+        self._batch = batch
+        if not self._batch and (first := await anext(self.dead_letters(), None)):
+            raise JobFailed(self.id, await DeadLetters(self._store).count(job=self.id), first)
+        return bool(self._batch)
+
+    def read_on(self, cls: type[Any]) -> Any:
+        """The next loaded result, or None."""
+        if not self._unread:
+            return None
+        kind, entry = self._unread[0]
+        result = decode(entry, class_for(kind, cls))
+        self._unread.popleft()
+        return result
+
+    def settle_soon(self) -> None:
+        """Remove just the results that have been read. The rest stay for the next reader."""
+        read = sum(stored.size for stored in self._batch) - len(self._unread)
+        change = Change()
+        for stored in self._batch:
+            if read < stored.size:
+                self._result_cursor = min(self._result_cursor, stored.seq - 1)
+            if read > 0:
+                change.extend(Change([stored], filing.without(stored, range(min(read, stored.size)))))
+            read -= stored.size
+        self._batch, self._unread = [], deque()
+        if change.takes:
+            self._settling = self._store.in_background(self._settle(change))
+
+    async def _settle(self, change: Change) -> None:
+        with suppress(Conflict):  # the job was cancelled
+            await self._store.commit(change)
+
+    async def results(
+        self, cls: type[Any] = object, *, timeout: Duration | None = None
+    ) -> AsyncIterator[Any]:
+        """Each result as it comes, in no set order. A result leaves the space after it has been yielded.
+
+        Ends with JobFailed if the job left dead letters. `timeout` bounds each wait for the next result.
+        """
+        while await self.fetch(timeout):
+            batch = self._batch
+            try:
+                while (result := self.read_on(cls)) is not None:
+                    yield result
+            finally:
+                if batch is self._batch:
+                    self.settle_soon()
+
+    def dead_letters(self) -> AsyncIterator[DeadLetter]:
+        return DeadLetters(self._store).list(job=self.id)
+
+    async def cancel(self) -> None:
+        """Remove all that is left of the job. Handlers that are running finish, and commit nothing."""
+
+        async def drop(store: Store, stored: Stored) -> list[Any] | None:
+            if stored.key.state != State.MANIFEST:
+                return []
+            await store.expand(stored)  # it may hold other jobs' entries too
+            return None
+
+        await upkeep.rewrite(self._store, Key(job=self.id), drop)

@@ -1,0 +1,229 @@
+"""One connection to NATS: requests, retries and subscriptions.
+
+nats-py's JetStream layer has no batches or batched gets, so requests are made on its core client.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import math
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+import msgspec
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from tuplegrid_space.address import Address
+from tuplegrid_space.errors import Unavailable
+
+T = TypeVar("T")
+log = logging.getLogger("tuplegrid")
+
+OLDEST_SERVER = (2, 15, 1)
+REQUEST_TIMEOUT = 3.0
+
+
+def too_old(version: str) -> str | None:
+    """Why a nats-server of this version cannot be used, if it cannot."""
+    if tuple(map(int, re.findall(r"\d+", version)[:3])) >= OLDEST_SERVER:
+        return None
+    return f"is version {version}, and tuplegrid needs {'.'.join(map(str, OLDEST_SERVER))} or later"
+
+
+class NoReply(Unavailable):
+    """The request may or may not have been carried out."""
+
+
+class Refused(Unavailable):
+    """JetStream answered with an error."""
+
+    def __init__(self, error: dict[str, Any]) -> None:
+        super().__init__(f"JetStream refused: {error.get('description')}")
+        self.code: int = error.get("err_code", 0)
+
+
+_NO_LEADER = 10008  # "JetStream system temporarily unavailable"
+
+
+class Link:
+    def __init__(self, address: Address, patience: float) -> None:
+        self.address = address
+        self.patience = patience
+        """How long a call waits out a lost server before it raises."""
+        self.troubled_at = -math.inf
+        self.on_reconnect: list[Callable[[], object]] = []
+        self._client = Client()
+        self._inbox = self._client.new_inbox()
+        self._tokens = itertools.count()
+        self._awaited: dict[str, tuple[asyncio.Future[list[Msg]], list[Msg], Callable[[Msg], bool]]] = {}
+        self._last_error: BaseException | None = None
+
+    async def open(self) -> Link:
+        try:
+            await self._client.connect(
+                self.address.servers,
+                error_cb=self._on_error,
+                disconnected_cb=self._on_disconnect,
+                reconnected_cb=self._on_reconnect,
+                name="tuplegrid",
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0.2,  # type: ignore[arg-type]
+                ping_interval=3,
+                pending_size=0,  # a request that failed must not be sent later from a buffer
+                skip_subject_validation=True,
+                **self.address.connect_options(),
+            )
+        except (nats.errors.Error, OSError) as error:
+            cause = self._last_error or error
+            raise Unavailable(f"cannot connect to {self.address}: {cause or 'no answer'}") from None
+        self._client.options["max_reconnect_attempts"] = -1  # only the first connection may give up
+        if problem := too_old(self._client._server_info["version"]):
+            await self.close()
+            raise Unavailable(f"nats-server at {self.address} {problem}")
+        await self._client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+        return self
+
+    async def close(self) -> None:
+        with suppress(OSError):
+            await self._client.close()
+
+    @property
+    def connected(self) -> bool:
+        return self._client.is_connected
+
+    @property
+    def clustered(self) -> bool:
+        return bool(self._client._server_info.get("cluster"))
+
+    @property
+    def steady_for(self) -> float:
+        """Seconds since the server was last out of reach. Others' silence before that proves nothing."""
+        return time.monotonic() - self.troubled_at
+
+    async def _on_error(self, error: Exception) -> None:
+        self._last_error = error
+        log.debug("NATS: %s", error)
+
+    async def _on_disconnect(self) -> None:
+        self.troubled_at = time.monotonic()
+        for future, _, _ in self._awaited.values():
+            if not future.done():
+                future.set_exception(NoReply("the connection was lost"))
+
+    async def _on_reconnect(self) -> None:
+        self.troubled_at = time.monotonic()
+        for callback in list(self.on_reconnect):
+            callback()
+
+    async def _on_reply(self, message: Msg) -> None:
+        if (awaited := self._awaited.get(message.subject)) and not awaited[0].done():
+            future, replies, more_follow = awaited
+            replies.append(message)
+            if not more_follow(message):
+                future.set_result(replies)
+
+    async def publish(
+        self, subject: str, data: bytes = b"", headers: dict[str, str] | None = None, reply: str = ""
+    ) -> None:
+        try:
+            await self._client.publish(subject, data, reply, headers)
+        except nats.errors.OutboundBufferLimitError:
+            raise NoReply("the connection was lost") from None
+        except nats.errors.Error as error:
+            raise Unavailable(f"cannot use {self.address}: {self._client.last_error or error}") from None
+
+    async def request(
+        self,
+        subject: str,
+        data: bytes,
+        headers: dict[str, str] | None = None,
+        more_follow: Callable[[Msg], bool] = lambda _: False,
+    ) -> list[Msg]:
+        """Ask once."""
+        reply = f"{self._inbox}.{next(self._tokens)}"
+        future: asyncio.Future[list[Msg]] = asyncio.get_running_loop().create_future()
+        self._awaited[reply] = (future, [], more_follow)
+        try:
+            await self.publish(subject, data, headers, reply)
+            async with asyncio.timeout(REQUEST_TIMEOUT):
+                replies = await future
+        except TimeoutError:
+            self.troubled_at = time.monotonic()
+            raise NoReply("the server does not answer") from None
+        finally:
+            del self._awaited[reply]
+        if not replies[0].data and (replies[0].headers or {}).get("Status") == "503":
+            raise NoReply("JetStream does not answer")
+        return replies
+
+    async def request_json(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> Any:
+        (reply,) = await self.request(subject, data, headers)
+        answer = msgspec.json.decode(reply.data)
+        if error := answer.get("error"):
+            raise (
+                NoReply("JetStream has no leader") if error.get("err_code") == _NO_LEADER else Refused(error)
+            )
+        return answer
+
+    async def persist(self, attempt: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
+        """Repeat a request that is safe to repeat, until it is answered."""
+        started = time.monotonic()
+        while True:
+            try:
+                return await attempt()
+            except NoReply as error:
+                self.troubled_at = time.monotonic()
+                waited = self.troubled_at - started
+                if waited > (self.patience if patience is None else patience):
+                    raise NoReply(f"cannot reach the space at {self.address}: {error}") from None
+                await asyncio.sleep(min(0.02 + waited / 4, 0.5))
+
+    async def api(self, name: str, body: object = None) -> Any:
+        data = b"" if body is None else msgspec.json.encode(body)
+        return await self.persist(lambda: self.request_json(f"$JS.API.{name}", data))
+
+    def new_inbox(self) -> str:
+        return self._client.new_inbox()
+
+    @asynccontextmanager
+    async def subscribed(
+        self,
+        subjects: Iterable[str],
+        receive: Callable[[Msg], object],
+        reconnected: Callable[[], object],
+        drain: bool = False,
+    ) -> AsyncIterator[None]:
+        """With `drain`, messages that are already on their way at exit are still received."""
+
+        async def deliver(message: Msg) -> None:
+            receive(message)
+
+        subscriptions = []
+        self.on_reconnect.append(reconnected)
+        try:
+            for subject in subjects:
+                # No limit on what is pending: past one, nats-py drops messages.
+                subscriptions.append(
+                    await self._client.subscribe(
+                        subject, cb=deliver, pending_msgs_limit=0, pending_bytes_limit=0
+                    )
+                )
+            yield
+        except nats.errors.ConnectionClosedError:
+            raise Unavailable(f"the connection to {self.address} is closed") from None
+        finally:
+            self.on_reconnect.remove(reconnected)
+            for subscription in subscriptions:
+                with suppress(nats.errors.Error):
+                    await (
+                        subscription.drain()  # type: ignore[no-untyped-call]
+                        if drain and self.connected
+                        else subscription.unsubscribe()
+                    )

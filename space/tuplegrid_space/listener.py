@@ -1,0 +1,106 @@
+"""`notify`: matching entries as they are written, however soon they are taken again."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from contextlib import AsyncExitStack, suppress
+from typing import Generic, Self, TypeVar
+
+from tuplegrid_space.bucket import Record
+from tuplegrid_space.durations import Duration, deadline_of
+from tuplegrid_space.errors import Conflict, Missed
+from tuplegrid_space.keys import Key, State, token_name
+from tuplegrid_space.pack import parse
+from tuplegrid_space.search import select
+from tuplegrid_space.store import CATALOG, Store
+from tuplegrid_space.tasks import wait_for
+from tuplegrid_space.template import Template
+
+T = TypeVar("T")
+
+_MOST_UNREAD_BYTES = 256 * 2**20
+
+
+class AsyncListener(Generic[T]):
+    """An iterator of entries. Where it may have missed some it raises Missed, and can then be read on."""
+
+    def __init__(self, store: Store, template: Template[T]) -> None:
+        self._store = store
+        self._template = template
+        self._unread: deque[Record | Missed] = deque()
+        self._unread_bytes = 0
+        self._entries: deque[T] = deque()
+        self._arrived = asyncio.Event()
+        self._subscription = AsyncExitStack()
+
+    async def start(self) -> Self:
+        # Every kind, because a subtype's first entry can arrive before a subscription to it could.
+        patterns = [str(Key(state=State.READY)), str(Key(state=State.PARKED)), CATALOG]
+        lost = Missed("the connection or the leader changed, so entries may have been missed")
+        listening = self._store.bucket.listening(patterns, self._receive, lambda: self._push(lost))
+        await self._subscription.enter_async_context(listening)
+        await self._store.refresh()  # also proves that the server has the subscription
+        return self
+
+    def _receive(self, record: Record, new: bool) -> None:
+        if record.key == CATALOG:
+            self._store.adopt_catalog(record)
+        elif new and self._is_wanted(record):
+            if self._unread_bytes > _MOST_UNREAD_BYTES:
+                self._push(Missed("the listener fell 256 MiB behind, so entries were missed"))
+            else:
+                self._unread_bytes += len(record.data)
+                self._push(record)
+
+    def _is_wanted(self, record: Record) -> bool:
+        with suppress(ValueError):
+            kind = token_name(Key.parse(record.key).kind)
+            return not self._template.kind or kind in self._store.catalog.family(self._template.kind)
+        return False
+
+    def _push(self, item: Record | Missed) -> None:
+        if isinstance(item, Record) or not self._unread or isinstance(self._unread[-1], Record):
+            self._unread.append(item)
+        self._arrived.set()
+
+    async def get(self, timeout: Duration | None = None) -> T | None:
+        """The next entry, or None if none comes in time."""
+        deadline = deadline_of(timeout)
+        while not self._entries:
+            self._arrived.clear()
+            if self._unread:
+                await self._open(self._unread.popleft())
+            elif not await wait_for(self._arrived, deadline - time.monotonic()):
+                return None
+        return self._entries.popleft()
+
+    async def _open(self, item: Record | Missed) -> None:
+        if isinstance(item, Missed):
+            raise item
+        self._unread_bytes -= len(item.data)
+        stored = parse(*item)
+        try:
+            raw = await self._store.entries(stored)
+        except Conflict:
+            raise Missed("an entry over 512 KiB was taken before the listener could fetch it") from None
+        found = select(self._store.catalog, [self._template], stored.kind, raw, stored.pack.text)
+        self._entries.extend(entry for _, entry in found)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        entry = await self.get()
+        assert entry is not None
+        return entry
+
+    async def close(self) -> None:
+        await self._subscription.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

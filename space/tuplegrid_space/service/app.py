@@ -1,0 +1,61 @@
+"""The service's HTTP server."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from tuplegrid_space.errors import Invalid
+from tuplegrid_space.service.keeper import Keeper
+from tuplegrid_space.service.metrics import Metrics
+from tuplegrid_space.status import SpaceStatus, observe
+
+
+def application(keeper: Keeper) -> web.Application:
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readiness(_: web.Request) -> web.Response:
+        return (
+            web.Response(text="ok\n")
+            if keeper.connected
+            else web.Response(status=503, text="NATS is out of reach\n")
+        )
+
+    async def metrics(request: web.Request) -> web.Response:
+        if not keeper.connected:
+            return await readiness(request)
+        seen = await asyncio.gather(
+            *(observe(space.store) for space in keeper.spaces.values()), return_exceptions=True
+        )
+        body = Metrics([status for status in seen if isinstance(status, SpaceStatus)]).render()
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", health), web.get("/readyz", readiness), web.get("/metrics", metrics)])
+    return app
+
+
+@asynccontextmanager
+async def serving(keeper: Keeper, listen: str) -> AsyncIterator[str]:
+    """Yields the service's address. `listen` is HOST:PORT, where port 0 picks a free one."""
+    host, _, port = listen.rpartition(":")
+    runner = web.AppRunner(
+        application(keeper), access_log=None, shutdown_timeout=0.5, handler_cancellation=True
+    )
+    await runner.setup()
+    keeping = asyncio.create_task(keeper.run())
+    try:
+        try:
+            await web.TCPSite(runner, host.strip("[]") or "127.0.0.1", int(port)).start()
+        except (OSError, ValueError, OverflowError) as error:
+            raise Invalid(f"cannot listen on {listen!r}: {error}; give --listen another HOST:PORT") from None
+        yield f"http://{host or '127.0.0.1'}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+        keeping.cancel()
+        await asyncio.wait([keeping])

@@ -1,0 +1,272 @@
+"""One client's handle on a space: the catalog, commits of any size, and reading packs back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+import msgspec
+
+from tuplegrid_space import blobs, limits, manifest
+from tuplegrid_space.address import Address
+from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket, Record, Write
+from tuplegrid_space.catalog import FORMAT, Catalog
+from tuplegrid_space.census import Census, take_census
+from tuplegrid_space.change import Change, to_counts, to_writes
+from tuplegrid_space.committer import BATCH_BYTES, Committer
+from tuplegrid_space.errors import Conflict, TuplegridError, Unavailable
+from tuplegrid_space.filing import Drafts, file_drafts, released
+from tuplegrid_space.keys import Key, State, new_id
+from tuplegrid_space.link import Link, NoReply, Refused
+from tuplegrid_space.pack import Put, Stored, parse
+from tuplegrid_space.tasks import wait_for
+
+log = logging.getLogger("tuplegrid")
+
+CATALOG = "catalog"
+PATIENCE = 30.0
+
+
+class Store:
+    def __init__(self, space: str, url: str | None, *, patience: float = PATIENCE, client: str | None = None):
+        self.bucket = Bucket(Link(Address.parse(url), patience), space)
+        self.committer = Committer(self.bucket, client)
+        self.catalog = Catalog()
+        self.now = self.bucket.now
+        self.sent: Counter[str] = Counter()
+        """How many new entries this client has written to each queue."""
+        self.swept: tuple[str, ...] = ()
+        """Key prefixes whose markers this client erases in bulk, and so not one by one."""
+        self._catalog_seq = 0
+        self._services = AsyncExitStack()
+        self._chores: set[asyncio.Task[Any]] = set()
+
+    async def open(self, *, create: bool = True, transient: bool = False) -> Store:
+        await self.bucket.link.open()
+        try:
+            self._services.push_async_callback(self.bucket.link.close)
+            await self.bucket.open(create=create, transient=transient)
+            outdated = await self._services.enter_async_context(self.bucket.changes([CATALOG]))
+            await self.refresh()
+            if create and not self._catalog_seq:
+                await self.update_catalog(lambda catalog: catalog)
+        except BaseException:
+            await self._services.aclose()
+            raise
+        for service in (self.committer.run(), self._stay_current(outdated)):
+            self._services.callback(asyncio.create_task(service).cancel)
+        return self
+
+    async def close(self) -> None:
+        with suppress(TimeoutError, TuplegridError):
+            async with asyncio.timeout(5):  # past that, upkeep does the rest
+                await asyncio.gather(*self._chores, return_exceptions=True)
+                if self.bucket.link.connected:
+                    await self.committer.retire()
+        for chore in self._chores:
+            chore.cancel()
+        await self._services.aclose()
+
+    def in_background(self, chore: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
+        async def quietly() -> None:
+            try:
+                await chore
+            except TuplegridError as error:
+                log.warning("%s", error)
+
+        task = asyncio.create_task(quietly())
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    async def _stay_current(self, outdated: asyncio.Event) -> None:
+        while True:
+            await wait_for(outdated, 60)
+            outdated.clear()
+            with suppress(Unavailable):
+                await self.refresh()
+                await self.bucket.info()
+
+    async def refresh(self) -> bool:
+        """Read the catalog, and say whether it had changed."""
+        return self.adopt_catalog(await self.bucket.last(CATALOG))
+
+    def adopt_catalog(self, record: Record) -> bool:
+        if record.seq <= self._catalog_seq:
+            return False
+        try:
+            stored_format = msgspec.json.decode(record.data, type=dict).get("format")
+            if stored_format != FORMAT:
+                raise Unavailable(
+                    f"the space {self.bucket.space!r} is in format {stored_format}, and this tuplegrid reads"
+                    f" format {FORMAT}: upgrade it. Nothing was changed"
+                )
+            self.catalog, self._catalog_seq = msgspec.json.decode(record.data, type=Catalog), record.seq
+        except msgspec.DecodeError as error:
+            raise Unavailable(f"the catalog of the space {self.bucket.space!r} is damaged: {error}") from None
+        return True
+
+    async def update_catalog(self, edit: Callable[[Catalog], Catalog]) -> None:
+        async def attempt() -> None:
+            await self.refresh()
+            edited = msgspec.json.encode(edit(self.catalog))
+            if self._catalog_seq and msgspec.json.decode(edited, type=Catalog) == self.catalog:
+                return
+            try:
+                await self.bucket.write([Write(CATALOG, edited, self._catalog_seq)])
+            except Refused as error:
+                raise NoReply(str(error)) from None
+            await self.refresh()
+
+        await self.bucket.link.persist(attempt)
+
+    async def census(self, *, exact: bool = False) -> Census:
+        return await take_census(self.bucket, exact=exact)
+
+    async def commit(self, change: Change, if_abandoned: Callable[[], object] | None = None) -> list[Stored]:
+        """Make the change, or raise Conflict. Returns its puts and then its drafts, as stored."""
+        drafted = await self.file(change.drafts) if change.drafts else []
+        change = Change(change.takes, change.puts + drafted, [], list(change.notes), change.tallies)
+        new = [put for put in change.puts if put.new]
+        await self._move_out_large_entries(change)
+        writes = to_writes(change)
+        oversized = len(writes) >= BATCH_MESSAGES or sum(len(write.data) for write in writes) > BATCH_BYTES
+        if staged := oversized and await self._stage(change):
+            writes = to_writes(change)
+        if len(writes) >= BATCH_MESSAGES:
+            limits.COMMIT_KEYS.check(len(writes))
+        try:
+            first = await self.committer.commit(writes, to_counts(change), change.tallies, if_abandoned)
+        except Conflict:
+            await asyncio.gather(*map(self.confirm, change.takes))
+            raise
+        for put in new:
+            for queue in put.key.queues:
+                self.sent[queue] += len(put.pack.numbers)
+        await self._erase_markers(writes, first)
+        stored = [Stored(put.key, put.pack, seq) for seq, put in enumerate(change.puts, first)]
+        if staged:
+            with suppress(Unavailable):  # it has happened; whoever reads next writes out the rest
+                await self.expand(stored.pop())
+        return stored
+
+    async def release(self, packs: Iterable[Stored], holder: str) -> None:
+        """Give packs back, each by itself, so that one which is already lost does not keep the others."""
+
+        async def release_one(stored: Stored) -> None:
+            with suppress(Conflict):
+                await self.commit(Change([stored], [released(stored, holder, self.now())]))
+
+        await asyncio.gather(*map(release_one, packs))
+
+    async def file(self, drafts: list[Drafts]) -> list[Put]:
+        limits.COMMIT_ENTRIES.check(sum(len(each.entries) for each in drafts))
+        limits.COMMIT_SIZE.check(sum(sum(map(len, each.entries)) for each in drafts))
+        for schema in {each.schema for each in drafts}:
+            if not self.catalog.knows(schema):
+                await self.update_catalog(lambda catalog, schema=schema: catalog.learn(schema))  # type: ignore[misc]
+        if sum(len(each.entries) for each in drafts) > 20_000:  # seconds of work must not stop the heartbeat
+            return await asyncio.to_thread(file_drafts, self.catalog, drafts, self.now())
+        return file_drafts(self.catalog, drafts, self.now())
+
+    async def _move_out_large_entries(self, change: Change) -> None:
+        large = [
+            i
+            for i, put in enumerate(change.puts)
+            if put.pack.entries and len(put.pack.entries[0]) > blobs.CHUNK_BYTES
+        ]
+        limits.COMMIT_KEYS.check(len(large) + len(change.takes) + len(change.notes))
+        for position in large:
+            put = change.puts[position]
+            blob, keep = await blobs.upload(self.bucket, blobs.chunked(memoryview(put.pack.entries[0])))
+            change.puts[position] = put._replace(pack=put.pack.but(entries=[], blob=blob))
+            change.notes.append(keep)
+
+    async def _stage(self, change: Change) -> bool:
+        """Replace the packs that nobody needs back at once by a manifest."""
+        taken = {stored.key for stored in change.takes}
+        kept: list[Put] = []
+        staged: list[Put] = []
+        for put in change.puts:
+            inherits = not put.new and (put.pack.blob or put.pack.turn)
+            (
+                kept
+                if put.key.state in (State.HELD, State.SHARED) or put.key in taken or inherits
+                else staged
+            ).append(put)
+        if staged:
+            blob, keep = await blobs.upload(self.bucket, manifest.steps(staged))
+            change.puts = [*kept, manifest.manifest_for(blob, staged, self.now())]
+            change.notes.append(keep)
+        return bool(staged)
+
+    async def expand(self, pending: Stored) -> None:
+        """Write out a manifest, together with whoever else is doing so."""
+        current: Stored | None = pending
+        while current and current.pack.blob:
+            try:
+                step = await blobs.read_chunk(self.bucket, current.pack.blob, manifest.next_step(current))
+                rest = manifest.after_step(current, self.now())
+                change = Change([current], rest + manifest.decode_step(step))
+                writes = to_writes(change)
+                first = await self.committer.commit(writes, to_counts(change), {})
+            except Conflict:
+                current = await self.get(current.key)
+            else:
+                await self._erase_markers(writes, first)
+                current = Stored(rest[0].key, rest[0].pack, first) if rest else None
+
+    async def _erase_markers(self, writes: list[Write], first: int) -> None:
+        for seq, write in enumerate(writes, first):
+            if not write.data and not write.key.startswith(self.swept):
+                await self.erase(write.key, seq)
+
+    async def erase(self, key: str, marker: int) -> None:
+        await self.bucket.purge(key.removesuffix("ref") + "*" if key.startswith("b.") else key, marker)
+
+    async def unpack(self, record: Record) -> Stored | None:
+        """The pack in a message. Anything else that another NATS client put there is set aside."""
+        if not record.data:
+            return None
+        try:
+            return parse(*record)
+        except ValueError as error:
+            log.warning("setting aside %r, which tuplegrid did not write: %s", record.key, error)
+            await self.set_aside(record)
+            return None
+
+    async def set_aside(self, record: Record) -> None:
+        writes = [Write(f"x.{record.seq}.{new_id()}", record.data), Write(record.key, expect=record.seq)]
+        with suppress(Conflict):
+            await self._erase_markers(writes, await self.committer.commit(writes, {}, {}))
+
+    async def get(self, key: Key) -> Stored | None:
+        return await self.unpack(await self.bucket.last(str(key)))
+
+    async def confirm(self, stored: Stored) -> bool:
+        """Whether a pack is still current. A server crash can leave a replaced one behind, which this erases."""
+        latest = await self.bucket.last(str(stored.key))
+        if latest.seq > stored.seq:
+            await self.bucket.purge(latest.key, latest.seq - bool(latest.data))
+        return latest.seq == stored.seq
+
+    async def scan(self, pattern: Key | str, after: int = 0, page: int = 1000) -> AsyncIterator[list[Stored]]:
+        """Matching packs, a page at a time, up to the end of the stream. Some may have just been replaced."""
+        while records := await self.bucket.page(str(pattern), after, page):
+            after = records[-1].seq
+            if packs := [stored for record in records if (stored := await self.unpack(record))]:
+                yield packs
+
+    async def current(self, packs: Iterable[Stored]) -> list[Stored]:
+        packs = list(packs)
+        confirmed = await asyncio.gather(*map(self.confirm, packs))
+        return [stored for stored, is_current in zip(packs, confirmed, strict=True) if is_current]
+
+    async def entries(self, stored: Stored) -> list[msgspec.Raw]:
+        if stored.pack.blob:
+            return [msgspec.Raw(await blobs.download(self.bucket, stored.pack.blob))]
+        return stored.pack.entries

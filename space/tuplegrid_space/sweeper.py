@@ -1,0 +1,66 @@
+"""Removes what crashed clients leave behind. Nothing here is urgent, and nothing here affects a result."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from tuplegrid_space import blobs
+from tuplegrid_space.bucket import Record, Write
+from tuplegrid_space.change import Change
+from tuplegrid_space.errors import Conflict
+from tuplegrid_space.store import Store
+
+WRITE_IDS_KEPT = 24 * 3600.0
+"""How long an idempotent write's id is remembered."""
+
+
+class Sweeper:
+    """Reads each message once, and only when it has outlived a whole round, which few do."""
+
+    def __init__(self, store: Store, grace: float = 600.0) -> None:
+        self._store = store
+        self._grace = grace
+        self._cursors: dict[str, int] = defaultdict(int)
+        self._horizon = store.bucket.seen
+        self._pending_blobs: dict[Record, float] = {}
+
+    async def sweep(self) -> None:
+        store = self._store
+        for pattern in ("e.>", "b.*.ref", "r.*", "n.>"):
+            async for record in self._unseen(pattern):
+                if not record.data:
+                    await store.erase(record.key, record.seq)
+                elif pattern == "e.>":
+                    await store.unpack(record)
+                elif record.data == blobs.PENDING:
+                    self._pending_blobs[record] = store.now()
+        await self._drop_unclaimed_blobs()
+        await self._fold_dead_clients()
+        await store.bucket.purge_older("i.*", store.now() - WRITE_IDS_KEPT)
+        await store.bucket.info()
+        self._horizon = store.bucket.seen
+
+    async def _unseen(self, pattern: str) -> AsyncIterator[Record]:
+        while self._cursors[pattern] < self._horizon:
+            records = await self._store.bucket.page(pattern, self._cursors[pattern])
+            for record in records:
+                if record.seq <= self._horizon:
+                    yield record
+            self._cursors[pattern] = min(records[-1].seq, self._horizon) if records else self._horizon
+
+    async def _drop_unclaimed_blobs(self) -> None:
+        for record, noticed in list(self._pending_blobs.items()):
+            if self._store.now() - noticed >= self._grace:
+                with suppress(Conflict):  # its commit came after all
+                    await self._store.commit(Change(notes=[Write(record.key, expect=record.seq)]))
+                del self._pending_blobs[record]
+
+    async def _fold_dead_clients(self) -> None:
+        if self._store.bucket.link.steady_for < self._grace:
+            return  # a client cut off in mid-commit still needs its receipt
+        census = await self._store.census()
+        for client, receipt in census.receipts.items():
+            if 0 < receipt.alive_until < census.at - self._grace:
+                await self._store.committer.fold(client)

@@ -1,0 +1,143 @@
+"""Acts on the passing of time: delays and leases that end, holders that die, stages that change.
+
+The census shows which cells need it, so nothing is scanned in vain. Any client may do it at any time,
+because each step is an ordinary commit: workers do for their queues, and readers for their kinds.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from tuplegrid_space import filing
+from tuplegrid_space.census import LEASE, Census, read_receipt
+from tuplegrid_space.change import Change
+from tuplegrid_space.errors import Conflict
+from tuplegrid_space.keys import NONE, Key, State, token_name
+from tuplegrid_space.pack import Failure, Put, Stored
+from tuplegrid_space.store import Store
+
+WORKER_HOLD = "worker"
+_MANIFEST_PAUSE = 3.0
+
+
+def holder_id(client: str, hold: object) -> str:
+    return f"{client}-{hold}"
+
+
+def _hold_of(holder: str) -> str:
+    """A handler's transaction is `<client>-<hold>-<id>`, and lives by the hold of its process."""
+    return "-".join(holder.split("-")[:2])
+
+
+async def tend(
+    store: Store, census: Census, concerns: Callable[[Key], bool] = lambda _: True, *, reading: bool = False
+) -> float:
+    """Do what is due, and return the time at which something next will be."""
+    next_due = math.inf
+    for cell in census.cells:
+        if cell.state == State.MANIFEST:
+            await _finish_manifests(store, cell, at_once=reading)
+            next_due = min(next_due, census.at + _MANIFEST_PAUSE)
+        elif concerns(cell):
+            next_due = min(next_due, await _tend_cell(store, census, cell))
+    return next_due
+
+
+async def _tend_cell(store: Store, census: Census, cell: Key) -> float:
+    match cell.state:
+        case State.HELD:
+            if _hold_of(cell.mark) in census.holds:
+                return census.holds[_hold_of(cell.mark)]
+            if await _is_dead(store, cell.mark):
+                await rewrite(store, cell, _orphaned)
+            return census.at + 1
+        case State.SHARED:
+            await rewrite(store, cell, _without_dead_readers)
+            return census.at + LEASE / 2
+        case State.READY | State.PARKED | State.LATER:
+            if cell.mark != NONE and filing.mark_time(cell.mark) <= census.at:
+                await rewrite(store, cell, _timed_out)
+                return census.at
+            if is_misfiled(store, cell) and not await store.refresh():
+                await rewrite(store, cell, refiled)
+            if cell.mark != NONE:
+                return filing.mark_time(cell.mark)
+    return math.inf
+
+
+def is_misfiled(store: Store, key: Key) -> bool:
+    """Filed under other stages than today's. An ordered queue that still exists is left in its order."""
+    queue = store.catalog.queues.get(key.lane)
+    return key.routing != store.catalog.layout(token_name(key.kind)).routing and not (
+        queue and queue.order_by
+    )
+
+
+Rewriter = Callable[[Store, Stored], Awaitable[list[Put] | None]]
+
+
+async def rewrite(store: Store, pattern: Key, rewriter: Rewriter) -> None:
+    async for packs in store.scan(pattern):
+        await asyncio.gather(*(rewrite_one(store, stored, rewriter) for stored in packs))
+
+
+async def rewrite_one(store: Store, stored: Stored, rewriter: Rewriter) -> None:
+    with suppress(Conflict):  # somebody else got there first
+        if (puts := await rewriter(store, stored)) is not None:
+            await store.commit(Change([stored], puts))
+
+
+async def refiled(store: Store, stored: Stored) -> list[Put]:
+    needs_fields = store.catalog.layout(stored.kind).needs_fields
+    entries = await store.entries(stored) if needs_fields else stored.pack.entries
+    return filing.refile(store.catalog, stored, entries, store.now())
+
+
+async def _timed_out(store: Store, stored: Stored) -> list[Put]:
+    now = store.now()
+    if stored.pack.expired(now):
+        return []
+    put = filing.freed(filing.whole(stored), now)
+    return [put._replace(new=put.key.state != stored.key.state and not stored.pack.failure)]
+
+
+async def struck(store: Store, stored: Stored) -> list[Put]:
+    """A worker died with these in hand. That uses up an attempt only of an entry that ran by itself."""
+    pack, now = stored.pack, store.now()
+    put = filing.whole(stored, strikes=pack.strikes + 1)
+    if pack.on_trial:
+        failure = Failure(
+            pack.on_trial, "the worker died while it ran this entry alone (out of memory?)", at=now
+        )
+        put = filing.whole(stored, attempts=pack.attempts + 1, failure=failure)
+    return [filing.freed(put, now)]
+
+
+async def _orphaned(store: Store, stored: Stored) -> list[Put]:
+    if stored.key.mark.endswith(WORKER_HOLD):
+        return await struck(store, stored)
+    return [filing.freed(filing.whole(stored), store.now())]
+
+
+async def _without_dead_readers(store: Store, stored: Stored) -> list[Put] | None:
+    alive = [reader for reader in stored.pack.readers if not await _is_dead(store, reader)]
+    return None if alive == stored.pack.readers else [filing.shared(filing.whole(stored), alive, store.now())]
+
+
+async def _is_dead(store: Store, holder: str) -> bool:
+    now = store.now()
+    receipt = read_receipt(await store.bucket.last(f"r.{holder.partition('-')[0]}"))
+    # After an outage every holder looks late, so each gets a whole lease to be heard from.
+    return _hold_of(holder) not in receipt.holds or (
+        receipt.alive_until < now and store.bucket.link.steady_for > LEASE
+    )
+
+
+async def _finish_manifests(store: Store, cell: Key, at_once: bool) -> None:
+    async for manifests in store.scan(cell):
+        for manifest in manifests:
+            if at_once or manifest.pack.written < store.now() - _MANIFEST_PAUSE:
+                await store.expand(manifest)

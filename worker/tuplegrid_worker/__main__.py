@@ -1,0 +1,84 @@
+"""A worker process, as `tuplegrid run` and the operator start it. It is set up through its environment."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import os
+import signal
+import sys
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from tuplegrid_space.errors import Invalid, TuplegridError
+from tuplegrid_space.text import PlainFormatter
+from tuplegrid_worker.plan import ASSIGNMENT_VARIABLE, Assignment
+
+log = logging.getLogger("tuplegrid")
+
+_HAND_BACK_SECONDS = 4.0
+
+
+class _Throttle(logging.Filter):
+    """When every entry fails, the first few say as much as all would; the rest are in the counts."""
+
+    _period, _lines = 0, 0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        period = int(record.created // 10)
+        self._period, self._lines = period, self._lines + 1 if period == self._period else 1
+        return self._lines <= 10 or record.levelno >= logging.ERROR
+
+
+async def serve(assignment: Assignment) -> None:
+    # nats-py imports aiohttp if it can, for websockets, at a third of a worker's memory and start-up time.
+    sys.modules["aiohttp"] = None  # type: ignore[assignment]
+    from tuplegrid_space.store import Store
+    from tuplegrid_worker.worker import Worker
+
+    replica = os.environ["TUPLEGRID_REPLICA"]
+    store = Store(assignment.space, None, patience=math.inf, client=os.environ.get("TUPLEGRID_CLIENT"))
+    worker = Worker(assignment, store, replica, os.environ.get("TUPLEGRID_FOLDER", str(Path.cwd())))
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, None)
+
+    async def stop_when_told(deadline: asyncio.Timeout) -> None:
+        """The first signal drains. A second, or the end of the grace period, hands back what is running."""
+        await signals.get()
+        worker.drain()
+        grace = float(os.environ.get("TUPLEGRID_GRACE", 1e9))
+        await asyncio.wait(
+            [asyncio.create_task(signals.get())], timeout=max(grace - _HAND_BACK_SECONDS - 1, 0)
+        )
+        deadline.reschedule(asyncio.get_running_loop().time() + _HAND_BACK_SECONDS)
+        await worker.abandon()
+
+    async with asyncio.timeout(None) as deadline:
+        stopper = asyncio.create_task(stop_when_told(deadline))
+        await worker.run()
+        stopper.cancel()
+
+
+def main() -> int:
+    assignment = msgspec.json.decode(os.environ[ASSIGNMENT_VARIABLE], type=Assignment)
+    handler = logging.StreamHandler()
+    handler.setFormatter(PlainFormatter())
+    handler.addFilter(_Throttle())
+    log.addHandler(handler)
+    try:
+        uvloop.run(serve(assignment))
+    except TuplegridError as error:
+        log.error("%s", error)
+        return 2 if isinstance(error, Invalid) else 3
+    except TimeoutError:
+        log.error("stopped without reaching the space; its entries come back when its lease ends")
+        return 3
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

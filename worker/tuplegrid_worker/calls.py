@@ -1,0 +1,166 @@
+"""One call of a handler, in its runner: the arguments going in, and the outputs or the failure coming out."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+
+from tuplegrid_space import limits
+from tuplegrid_space.entry import Entry, Schema, class_for, column_key, decode
+from tuplegrid_space.errors import Invalid
+from tuplegrid_space.keys import NONE, new_id
+from tuplegrid_space.outlet import Outlet
+from tuplegrid_space.pack import Pack
+from tuplegrid_worker.context import Context, Reject, Retry
+from tuplegrid_worker.handler import Handler
+from tuplegrid_worker.protocol import Detail, Fate, Setup, Task
+
+if TYPE_CHECKING:
+    from tuplegrid_space.space import AsyncSpace
+
+_OURS = str(Path(__file__).parent)
+
+
+class Item(NamedTuple):
+    cls: type[Any]
+    pack: Pack
+    position: int
+
+
+class Unusable(Reject):
+    """An entry or a result that no retry can put right."""
+
+
+class Outputs:
+    """Each is encoded as it is yielded, so a generator may reuse one dict."""
+
+    __slots__ = ("_outlet", "_size", "encoded", "schemas")
+
+    def __init__(self, outlet: Outlet) -> None:
+        self.encoded: list[msgspec.Raw] = []
+        self.schemas: list[Schema | None] = []
+        self._outlet = outlet
+        self._size = 0
+
+    def add(self, output: Any) -> None:
+        if output is None:
+            return
+        try:
+            self.encoded.append(encoded := self._outlet.encode(output))
+            self._size += len(encoded)
+            if len(self.encoded) > 1:
+                limits.COMMIT_ENTRIES.check(len(self.encoded))
+                limits.COMMIT_SIZE.check(self._size)
+        except Invalid as error:
+            raise Unusable(f"the handler's result cannot be written: {error}") from None
+        self.schemas.append(self._outlet.schema_of(output))
+
+    def add_result(self, result: Any) -> None:
+        if isinstance(result, (dict, Entry, str, bytes)) or not isinstance(result, Iterable):
+            self.add(result)
+        else:
+            for output in result:
+                self.add(output)
+
+
+class Caller:
+    def __init__(self, setup: Setup, handler: Handler, url: str | None) -> None:
+        self.handler = handler
+        self.outlet = setup.assignment.outlet
+        self._setup = setup
+        self._stage = setup.assignment.stage
+        self._url = url
+
+    def steps(self, task: Task) -> Iterator[tuple[Item, ...]]:
+        wanted = self.handler.entry_class
+        items = (
+            Item(cls, pack, position)
+            for kind, pack in task.packs
+            for cls in [class_for(kind, wanted)]
+            for position in range(len(pack.entries))
+        )
+        return zip(items) if task.step == 1 else iter(lambda: tuple(islice(items, task.step)), ())
+
+    def argument(self, items: tuple[Item, ...]) -> Any:
+        try:
+            if self._stage.batch:
+                return [decode(pack.entries[position], cls, text=pack.text) for cls, pack, position in items]
+            cls, pack, position = items[0]
+            return decode(pack.entries[position], cls, text=pack.text)
+        except Invalid as error:
+            raise Unusable(error) from None
+
+    def keywords(self, task: Task, items: tuple[Item, ...]) -> dict[str, Context]:
+        if not self.handler.context_parameter:
+            return {}
+        ids = [item.pack.entry_id(item.position) for item in items]
+        context = Context(
+            attempt=items[0].pack.attempts + 1,
+            entry_id=ids[0],
+            entry_ids=ids,
+            params=self._stage.params,
+            stage=self._stage.name,
+            job=None if task.job == NONE else task.job,
+            open_space=self._transaction,
+        )
+        return {self.handler.context_parameter: context}
+
+    @cached_property
+    def _space(self) -> AsyncSpace:
+        # Imported here, because most handlers never need a NATS client of their own.
+        from tuplegrid_space.space import AsyncSpace
+        from tuplegrid_space.store import Store
+
+        return AsyncSpace(Store(self._setup.assignment.space, self._url, patience=math.inf))
+
+    def _transaction(self) -> Any:
+        from tuplegrid_space.sync import Transaction
+        from tuplegrid_space.transaction import AsyncTransaction
+
+        transaction = AsyncTransaction(self._space, holder=f"{self._setup.hold}-{new_id()}")
+        return transaction if self.handler.is_async else Transaction(transaction)
+
+
+def transaction_of(keywords: dict[str, Context]) -> Any:
+    """The context's, if the handler has used it."""
+    return next((vars(context).get("space") for context in keywords.values()), None)
+
+
+def success(outputs: Outputs, change: Any) -> Detail | None:
+    if change is None and not any(outputs.schemas):
+        return None
+    detail = Detail(schemas=outputs.schemas)
+    if change is not None:
+        detail.change = msgspec.Raw(msgspec.json.encode(change))
+    return detail
+
+
+def failure(error: BaseException, argument: Any) -> Detail:
+    if isinstance(error, Retry):
+        return Detail(Fate.DEFERRED, str(error), after=error.after)
+    if isinstance(error, Unusable):
+        return Detail(Fate.REJECTED, _text(str(error), 1000))
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OURS)]
+    trace = _text("".join(report.format()), 16_000)
+    if isinstance(error, Reject):
+        return Detail(Fate.REJECTED, _text(f"rejected: {report}", 1000), trace)
+    summary = f"{type(error).__name__}: {report}".removesuffix(": ")
+    if isinstance(error, KeyError) and isinstance(argument, dict):
+        alike = [
+            name for name in argument if column_key(name) == column_key(str(report)) and (name,) != error.args
+        ]
+        summary += f" (the entry spells it {alike[0]!r})" if alike else ""
+    return Detail(Fate.FAILED, _text(summary, 1000), trace)
+
+
+def _text(text: str, most: int) -> str:
+    shortened = text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+    return shortened.encode(errors="backslashreplace").decode()

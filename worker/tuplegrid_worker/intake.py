@@ -1,0 +1,194 @@
+"""Decides which of the packs that have arrived to start, to split, and to give back."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from tuplegrid_space import filing
+from tuplegrid_space.change import Change
+from tuplegrid_space.pack import Stored
+from tuplegrid_space.ratelimit import RateLimit
+from tuplegrid_worker.parcel import Bench, Parcel
+from tuplegrid_worker.pipeline import to_per_second
+from tuplegrid_worker.settlement import STRIKES_FOR_TRIAL, split
+
+_KEEP_SECONDS = 0.2
+"""How long a pack may wait here for a slot before it goes back for others."""
+_BATCH_LINGER_SECONDS = 0.003
+_MOST_UNCOMMITTED = 1024
+_MOST_PACKS = 400
+"""In one claim or one batch, which must fit one commit."""
+
+
+class Intake:
+    def __init__(self, bench: Bench, spawn: Callable[[Coroutine[Any, Any, Any]], object]) -> None:
+        self.parcels: set[Parcel] = set()
+        """From their admission until their last commit."""
+        self.closed = False
+        self._bench = bench
+        self._spawn = spawn
+        self._arrived: deque[tuple[float, Stored]] = deque()
+        self._starting = 0
+        self._uncommitted_entries = 0
+        self._on_trial = False
+        self._alone = asyncio.Event()
+        rate = bench.assignment.stage.rate_limit
+        self._rate = RateLimit(bench.store, bench.assignment.id, to_per_second(rate)) if rate else None
+
+    def receive(self, stored: Stored) -> None:
+        self._bench.pace.saw_pack(stored.size)
+        self._arrived.append((time.monotonic(), stored))
+
+    def _vacancies(self, *, prefetch: bool = True) -> int:
+        crew = self._bench.crew
+        if self.closed or self._on_trial or len(self.parcels) >= _MOST_UNCOMMITTED + crew.slots:
+            return 0
+        ahead = self._bench.pace.prefetch(crew.slots) if prefetch and not self._rate else 0
+        return crew.slots + ahead - crew.tasks - self._starting
+
+    def wanted(self, room: float) -> int:
+        """How many more packs to ask for."""
+        if not room or (self._rate and self._rate.wait > _KEEP_SECONDS / 2):
+            return 0
+        return min(self._bench.pace.packs_for(self._vacancies()), 4 * _MOST_PACKS) - len(self._arrived)
+
+    @property
+    def look_again_in(self) -> float:
+        waits = [self._rate.wait - _KEEP_SECONDS / 2, self._rate.wait] if self._rate else []
+        if self._arrived:
+            waits += [
+                self._arrived[0][0] + wait - time.monotonic()
+                for wait in (_BATCH_LINGER_SECONDS, _KEEP_SECONDS)
+            ]
+            waits += [_KEEP_SECONDS / 10]
+        return min((wait for wait in waits if wait > 0), default=math.inf)
+
+    async def admit(self, room: float) -> None:
+        """`room` is how many outputs the queues downstream can take."""
+        while self._arrived and room and self._vacancies() > 0 and await self._admit_next(room):
+            pass
+        stale = []
+        while self._arrived and (self.closed or self._arrived[0][0] + _KEEP_SECONDS < time.monotonic()):
+            stale.append(self._arrived.popleft()[1])
+        if stale:
+            self._spawn(self._bench.store.release(stale, self._bench.holder))
+        if self.closed or not (self.parcels or self._starting):
+            self._alone.set()
+
+    async def _admit_next(self, room: float) -> bool:
+        bench, (arrival, stored) = self._bench, self._arrived[0]
+        pack, pace = stored.pack, bench.pace
+        if pack.expired(bench.store.now()):
+            self._spawn(bench.commit(Change([self._arrived.popleft()[1]])))
+            return True
+        if pack.failure and pack.attempts >= bench.assignment.stage.retry.attempts:
+            self._spawn(bench.give_up(self._arrived.popleft()[1], pack.failure))
+            return True
+
+        allowed = room / pace.fan_out - self._uncommitted_entries
+        if allowed < stored.size and len(self.parcels) + self._starting >= bench.crew.slots:
+            return False  # near the high watermark, a slot takes no more until its last commit is in
+        most = int(max(min(pace.most, allowed, self._rate.share if self._rate else math.inf), pace.batch))
+        on_trial = pack.strikes >= STRIKES_FOR_TRIAL
+        if on_trial or stored.size > most:
+            part = 1 if on_trial else min(pace.part, most)
+            parts = 1 if on_trial or self._rate else self._parts_to_claim(stored, part, allowed)
+            if not await self._may_start(part * parts):
+                return False
+            self._on_trial = on_trial
+            self._starting += parts
+            self._uncommitted_entries += part * parts
+            self._spawn(self._claim(self._arrived.popleft()[1], part, parts))
+            return True
+
+        packs = self._fill_batch(most)
+        size = sum(each.size for each in packs)
+        if (
+            size < pace.batch
+            and len(packs) == len(self._arrived)
+            and time.monotonic() < arrival + _BATCH_LINGER_SECONDS
+        ):
+            return False
+        if not await self._may_start(size):
+            return False
+        for _ in packs:
+            self._arrived.popleft()
+        self._start(Parcel(bench, packs))
+        return True
+
+    def _parts_to_claim(self, stored: Stored, part: int, allowed: float) -> int:
+        within_room = max(allowed / part, self._bench.crew.slots - len(self.parcels) - self._starting)
+        return int(
+            max(
+                1,
+                min(self._vacancies(prefetch=False), math.ceil(stored.size / part), within_room, _MOST_PACKS),
+            )
+        )
+
+    async def _may_start(self, entries: int) -> bool:
+        return not self._rate or await self._rate.acquire(entries)
+
+    def _fill_batch(self, most: int) -> list[Stored]:
+        """Outputs inherit their input's job, so a batch is of one job. An entry that has failed goes alone."""
+        packs = [self._arrived[0][1]]
+        size = packs[0].size
+        while size < self._bench.pace.batch and len(packs) < min(len(self._arrived), _MOST_PACKS):
+            following = self._arrived[len(packs)][1]
+            odd = any(
+                s.pack.failure or s.pack.blob or s.pack.strikes or s.pack.expires
+                for s in (packs[0], following)
+            )
+            if odd or following.key.job != packs[0].key.job or (size := size + following.size) > most:
+                break
+            packs.append(following)
+        return packs
+
+    async def _claim(self, stored: Stored, part: int, parts: int) -> None:
+        """Lock a part for each free slot, and put the rest of the pack back, cut to size if that is known."""
+        bench, mine = self._bench, min(part * parts, stored.size)
+        on_trial = stored.pack.strikes >= STRIKES_FOR_TRIAL
+        rest_size = 1 if on_trial else stored.size if bench.pace.per_entry is None else bench.pace.part
+        puts = [filing.held(put, bench.holder) for put in split(stored, range(mine), part)]
+        puts += split(stored, range(mine, stored.size), rest_size)
+        held = await bench.commit(Change([stored], puts)) or []
+        self._starting -= parts
+        self._uncommitted_entries -= part * parts
+        if on_trial:
+            await self._try_alone(held)
+        else:
+            for each in held:
+                self._start(Parcel(bench, [each]))
+
+    async def _try_alone(self, held: list[Stored]) -> None:
+        self._alone.clear()
+        if held and (self.parcels or self._starting) and not self.closed:
+            await self._alone.wait()
+        parcel = Parcel(self._bench, held)
+        if self.closed:
+            await self._bench.store.release(held, self._bench.holder)
+        elif held and await parcel.lock(on_trial=self._bench.assignment.id):
+            self.parcels.add(parcel)
+            await parcel.run()
+            self.parcels.remove(parcel)
+        self._on_trial = False
+
+    def _start(self, parcel: Parcel) -> None:
+        size = parcel.size
+        self.parcels.add(parcel)
+        self._starting += 1
+        self._uncommitted_entries += size
+
+        def started() -> None:
+            self._starting -= 1
+
+        async def run() -> None:
+            await parcel.run(started)
+            self.parcels.remove(parcel)
+            self._uncommitted_entries -= size
+
+        self._spawn(run())
