@@ -97,6 +97,19 @@ class Caller:
         except Invalid as error:
             raise Unusable(error) from None
 
+    def refuse_endless_loop(self, items: tuple[Item, ...], outputs: Outputs) -> None:
+        """The spec cannot show that a handler hands back its entry unchanged, and in the same kind."""
+        if not self._stage.take:
+            return
+        entry = items[0].pack.entries[items[0].position]
+        for output, schema in zip(outputs.encoded, outputs.schemas, strict=True):
+            lineage = (schema.kind, *schema.bases) if schema else (self.outlet.kind,)
+            if self._stage.take.kind in lineage and output == entry:
+                raise Unusable(
+                    "the handler returned its entry unchanged, so the stage takes exactly what it writes and would"
+                    " never finish; change a field that `take` tests, or give the stage a `write`"
+                )
+
     def keywords(self, task: Task, items: tuple[Item, ...]) -> dict[str, Context]:
         if not self.handler.context_parameter:
             return {}

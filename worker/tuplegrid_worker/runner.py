@@ -118,6 +118,7 @@ class Runner:
         try:
             argument = caller.argument(items)
             outputs.add_result(caller.handler.function(argument, **keywords))
+            caller.refuse_endless_loop(items, outputs)
             transaction = keywords and calls.transaction_of(keywords)
             return outputs.encoded, calls.success(outputs, transaction.prepare() if transaction else None)
         except BaseException as error:
@@ -160,6 +161,7 @@ class Runner:
             argument = caller.argument(items)
             collecting = _collect(caller.handler.function(argument, **keywords), outputs)
             await (_within(self._timeout, collecting) if self._timeout else collecting)
+            caller.refuse_endless_loop(items, outputs)
             transaction = keywords and calls.transaction_of(keywords)
             return outputs.encoded, calls.success(
                 outputs, await transaction.prepare() if transaction else None

@@ -1,0 +1,148 @@
+"""Handlers for the tests. Most note each call in a file, and do what the entry tells them to."""
+
+import asyncio
+import ctypes
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from tuplegrid import Context, Entry, Reject, Retry, Template
+
+SCRATCH = Path(os.environ.get("SCRATCH", "."))
+
+
+class Item(Entry):
+    n: int
+    code: str = ""
+    price: float | None = None
+
+
+class Doc(Entry, index=("status",)):
+    n: int
+    status: str = "new"
+
+
+class Pdf(Doc):
+    pages: int = 1
+
+
+def note(entry, context=None, **more):
+    more |= {"attempt": context.attempt, "id": context.entry_id, "stage": context.stage} if context else {}
+    with (SCRATCH / "calls").open("a") as calls:
+        calls.write(json.dumps({"n": entry.get("n"), "pid": os.getpid(), "at": time.time(), **more}) + "\n")
+
+
+def same(entry):
+    return entry
+
+
+async def same_async(entry):
+    return entry
+
+
+def obey(entry: dict, context: Context):
+    note(entry, context)
+    time.sleep(entry.get("sleep", context.params.get("sleep", 0)))
+    while (entry.get("gated") or context.params.get("gated")) and not (SCRATCH / "gate").exists():
+        time.sleep(0.01)
+    if context.attempt <= entry.get("fail", 0):
+        raise ValueError(entry.get("message", "told to fail"))
+    if entry.get("mend") and not (SCRATCH / "gate").exists():
+        raise Reject("not mended yet")
+    match entry.get("do"):
+        case "reject":
+            raise Reject("told to")
+        case "defer" if not (SCRATCH / "gate").exists():
+            raise Retry(after=0.05)
+        case "segfault":
+            ctypes.string_at(0)
+        case "kill worker":
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(60)
+        case "hold the GIL":
+            ctypes.PyDLL(None).sleep(entry["seconds"])
+        case "exit":
+            raise SystemExit(3)
+        case "unserialisable":
+            return {"it": object()}
+        case "number":
+            return 7
+        case "huge":
+            return {"text": "x" * 257 * 2**20}
+        case "print":
+            print("\x1b[2Jchatter")
+    if entry.get("sleep"):
+        note(entry, woke=True)
+    return entry
+
+
+async def obey_async(entry: dict, context: Context):
+    note(entry, context)
+    await asyncio.sleep(entry.get("sleep", 0))
+    time.sleep(entry.get("block", 0))
+    while entry.get("gated") and not (SCRATCH / "gate").exists():
+        await asyncio.sleep(0.01)
+    if entry.get("sleep") or entry.get("block"):
+        note(entry, woke=True)
+    return entry
+
+
+def odd_only(entry):
+    return entry if entry["n"] % 2 else None
+
+
+def fan_out(entry):
+    reused = {}
+    for reused["n"] in range(entry["n"]):
+        yield reused
+
+
+async def fan_out_async(entry):
+    for n in range(entry["n"]):
+        yield {"n": n}
+
+
+def typed(item: "Item") -> Item:
+    return Item(n=item.n + 1, code=item.code, price=item.price)
+
+
+def describe(doc: Doc):
+    return {"n": doc.n, "class": type(doc).__name__}
+
+
+def unchanged(doc: Doc):
+    return doc
+
+
+def batched(entries: list[dict]):
+    if any(entry.get("fail") for entry in entries):
+        raise ValueError("one of these is bad")
+    return [entry | {"batch": len(entries)} for entry in entries]
+
+
+def with_params(entry, context: Context):
+    return entry | context.params | {"env": os.environ.get("GREETING")}
+
+
+def halve(entry):
+    """A cycle: each entry becomes two, until they are small."""
+    size = entry["size"]
+    return [{"size": size // 2, "step": "split"}] * 2 if size > 1 else {"size": 1, "step": "done"}
+
+
+def spend(entry, context: Context):
+    ticket = context.space.take(Template.of("Ticket"), timeout=10)
+    context.space.write({"n": entry["n"]}, kind="Audit")
+    return obey(entry, context) | ticket
+
+
+async def spend_async(entry, context: Context):
+    ticket = await context.space.take(Template.of("Ticket"), timeout=10)
+    await context.space.write({"n": entry["n"]}, kind="Audit")
+    return obey(entry, context) | ticket
+
+
+def needs_two(entry, other):
+    return entry
