@@ -144,5 +144,12 @@ async def spend_async(entry, context: Context):
     return obey(entry, context) | ticket
 
 
+def consult(entry, context: Context):
+    note(entry)
+    with context.space as space:
+        space.write(entry, kind="Audit")
+        return entry | space.read(Template.of("Settings"))
+
+
 def needs_two(entry, other):
     return entry

@@ -14,7 +14,6 @@ import yaml
 
 from tuplegrid import Space
 from tuplegrid_space.keys import new_id
-from tuplegrid_space.status import observe
 from tuplegrid_worker.plan import assignments, route
 from tuplegrid_worker.tether import Tethered
 from tuplegrid_worker.validation import to_pipeline
@@ -139,7 +138,7 @@ class Grid(Scratch):
         return list(job.dead_letters())
 
     def status(self):
-        return self.space._run(observe(store_of(self.space)))
+        return self.space.status()
 
     def stage(self, stage=0):
         return self.status().pipelines[0].stages[stage]

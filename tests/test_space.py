@@ -250,6 +250,16 @@ async def test_a_cancelled_take_loses_nothing(url):
         assert await space.count(Doc) == 0
 
 
+async def test_a_take_that_is_cancelled_as_its_client_closes_loses_nothing(url, space):
+    space.write(Doc(n=1))
+    async with AsyncSpace.connect(space.name, url) as client:
+        taking = asyncio.create_task(client.take(Doc))
+        while not client.store.committer._turn.locked():
+            await asyncio.sleep(0)
+        taking.cancel()
+    assert space.take(Doc) == Doc(n=1)
+
+
 async def test_a_thousand_waiting_takes_ask_the_server_nothing(url):
     async with AsyncSpace.connect(new_id(), url) as space:
         takes = [asyncio.create_task(space.take(Doc, timeout=100)) for _ in range(1000)]

@@ -127,6 +127,15 @@ def test_large_entries_pass_through_stages_and_leave_nothing_behind(grid):
     until(lambda: leftovers(grid.space) == [])
 
 
+def test_a_large_dead_letter_can_be_retried(grid):
+    grid.run({"handler": "obey"})
+    job = grid.submit(entry := {"n": 0, "mend": True, "text": "x" * 600_000})
+    assert job.wait(30)
+    grid.open_gate()
+    assert grid.space.dead.retry() == 1
+    assert list(job.results()) == [entry]
+
+
 def test_the_rate_limit_holds_over_all_replicas(grid):
     grid.run({"handler": "obey", "rateLimit": "40/s", "concurrency": 4})
     grid.start()

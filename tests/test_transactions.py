@@ -102,6 +102,25 @@ def test_what_a_handler_does_through_its_context_commits_with_its_stage(grid, ha
     assert grid.space.count(Template.of("Ticket")) == 1
 
 
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_handlers_that_all_read_one_entry_run_once_and_leave_it_as_it_was(grid, concurrency):
+    grid.space.write({"colour": "red"}, kind="Settings")
+    grid.run({"handler": "consult", "concurrency": concurrency})
+    assert [result["colour"] for result in grid.results(numbers(40))] == ["red"] * 40
+    assert len(grid.calls()) == grid.space.count(Template.of("Audit")) == 40
+    assert grid.space.take_many(Template.of("Settings")) == [{"colour": "red"}]
+
+
+def test_the_handler_of_a_cancelled_job_gives_back_what_it_took(grid):
+    grid.space.write({"ticket": 1}, kind="Ticket")
+    grid.run({"handler": "spend"})
+    job = grid.submit({"n": 0, "gated": True})
+    until(grid.calls)
+    job.cancel()
+    grid.open_gate()
+    assert grid.space.take(Template.of("Ticket"), timeout=10) == {"ticket": 1}
+
+
 def test_a_stage_does_not_get_what_a_transaction_holds(grid):
     grid.define({"handler": "obey", "take": {"kind": "Doc"}})
     grid.space.write_many([Doc(n=1), Doc(n=2)])

@@ -178,8 +178,12 @@ class Transfer:
         while batch := await job.next_batch(all_fed=self._all_fed):
             entries = [entry for stored in batch for entry in await store.entries(stored)]
             await asyncio.to_thread(sink.append, entries)
-            self.collected = Collected(sink.name, self.collected.count + len(entries), sink.size)
-            await job.remove(batch, self._checkpoint(self.collected))
+            collected = Collected(sink.name, self.collected.count + len(entries), sink.size)
+            if await store.commit_if_current(Change(batch, notes=self._checkpoint(collected))):
+                self.collected = collected
+            else:  # another client took one of these results first
+                sink.cut_to(self.collected.size)
+                job = self._space.job(job.id)
 
 
 async def _chunks(source: Source, inlet: Inlet) -> AsyncIterator[list[Input]]:

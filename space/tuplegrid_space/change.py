@@ -8,7 +8,9 @@ import msgspec
 
 from tuplegrid_space.bucket import Write
 from tuplegrid_space.census import Tallies, add_tallies
+from tuplegrid_space.errors import Conflict
 from tuplegrid_space.filing import Drafts
+from tuplegrid_space.keys import Key
 from tuplegrid_space.pack import Put, Stored, encode_pack
 
 
@@ -21,9 +23,12 @@ class Change(msgspec.Struct, omit_defaults=True):
     notes: list[Write] = []
     """Keys that hold no entries: checkpoints, turns, the ids of idempotent writes."""
     tallies: Tallies = {}
+    reads: list[tuple[Key, str]] = []
+    """Packs that must still be read-locked by these holders, and are then released."""
 
     def extend(self, other: Change) -> None:
         self.takes += other.takes
+        self.reads += other.reads
         self.puts += other.puts
         self.drafts += other.drafts
         self.notes += other.notes
@@ -37,6 +42,8 @@ def blob_key(blob: str, part: object) -> str:
 def to_writes(change: Change) -> list[Write]:
     """New values come first, so that a batch cut short by a power failure repeats work and loses none."""
     taken = {str(stored.key): stored.seq for stored in change.takes}
+    if len(taken) < len(change.takes):
+        raise Conflict("a pack was taken twice, so one of the two is out of date")
     writes = []
     for put in change.puts:
         key = str(put.key)

@@ -225,6 +225,11 @@ class Committer:
         await self.fold(self.client, keep=keep)
         await self._catch_up()
 
+    async def settled(self) -> None:
+        """Wait for the batch in flight."""
+        async with self._turn:
+            pass
+
     async def retire(self) -> None:
         self.holds.clear()
         self.reporter = None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import msgspec
@@ -143,12 +144,17 @@ def class_for(kind: str, wanted: type[Any] = object) -> type[Any]:
     return dict if wanted is object else wanted
 
 
+@cache
+def _decoder(cls: type[Any]) -> Callable[[msgspec.Raw], Any]:
+    return msgspec.json.Decoder(cls).decode
+
+
 def decode(data: msgspec.Raw, cls: type[T], *, text: bool = False) -> T:
     """Build an entry. With `text`, its fields are CSV cells, which take the types that the class declares."""
     try:
         if text and issubclass(cls, Entry):
             return msgspec.convert(_match_cells(fields_of(data), cls), cls, strict=False)
-        return msgspec.json.decode(data, type=cls)
+        return _decoder(cls)(data)  # type: ignore[arg-type,no-any-return]
     except msgspec.ValidationError as error:
         raise Invalid(f"the entry does not fit {cls.__name__}: {error}") from None
 

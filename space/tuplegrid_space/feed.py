@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractAsyncContextManager, suppress
 
 import msgspec
@@ -107,7 +107,7 @@ class Feed:
         await bucket.link.request_json(f"$JS.API.CONSUMER.CREATE.{self._consumer}", request)
         self._exists = True
 
-    async def tidy(self, occupied: bool) -> None:
+    async def tidy(self, occupied: bool, in_hand: Container[int] = ()) -> None:
         """Erase the markers at the head of the lane with one purge, and put back abandoned packs."""
         if not (occupied or self._untidy):
             return
@@ -119,7 +119,11 @@ class Feed:
             if floor == cursor:
                 floor = live[0].seq - 1 if live else records[-1].seq
             for record in live:
-                if record.seq <= abandoned and (stored := await self._store.unpack(record)):
+                if (
+                    record.seq <= abandoned
+                    and record.seq not in in_hand
+                    and (stored := await self._store.unpack(record))
+                ):
                     self._store.in_background(rewrite_one(self._store, stored, struck))
             if live and records[-1].seq > abandoned:
                 self._untidy = True

@@ -196,11 +196,6 @@ def shared(put: Put, readers: list[str], now: float) -> Put:
     return Put(put.key._replace(state=State.SHARED, mark=NONE), put.pack.but(readers=readers))
 
 
-def released(stored: Stored, holder: str, now: float) -> Put:
-    """A pack as it is once this holder lets go of it."""
-    return shared(whole(stored), [reader for reader in stored.pack.readers if reader != holder], now)
-
-
 def dead(put: Put, failure: Failure) -> Put:
     key = put.key._replace(phase=Phase.DEAD, state=State.DEAD, lane=NONE, mark=name_token(failure.stage))
     return Put(key, put.pack.but(failure=failure, turn="", on_trial="", due=0))

@@ -9,19 +9,17 @@ import asyncio
 import re
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import msgspec
 
 from tuplegrid_space import filing, upkeep
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.change import Change
 from tuplegrid_space.dead import DeadLetter, DeadLetters
 from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.entry import class_for, decode
-from tuplegrid_space.errors import Conflict, Invalid, JobFailed
+from tuplegrid_space.errors import Invalid, JobFailed
 from tuplegrid_space.keys import Key, Phase, State
 from tuplegrid_space.pack import Stored
 from tuplegrid_space.store import Store
@@ -69,7 +67,9 @@ class AsyncJob:
                     return True
                 if time.monotonic() >= deadline:
                     return False
-                await wait_for(changed, min(deadline - time.monotonic(), 0.25))
+                # A job can also end without a sign under the watched keys.
+                look_again = min(0.02 + (time.monotonic() - started) / 10, 1)
+                await wait_for(changed, min(deadline - time.monotonic(), look_again))
             # A busy job changes thousands of times a second; only a young one is worth following closely.
             if (age := time.monotonic() - started) > 0.05:
                 await asyncio.sleep(min(age / 20, 0.05))
@@ -77,24 +77,31 @@ class AsyncJob:
     async def next_batch(
         self, timeout: Duration | None = None, all_fed: asyncio.Event | None = None
     ) -> list[Stored]:
-        """The next results, which stay in the space until `remove`. Empty when the job has no more.
+        """The next results, which stay in the space. Empty when the job has no more.
 
         A job that is still being fed is not over before `all_fed` is set.
         """
         batch: list[Stored] = []
+        results = Key(Phase.REST, State.READY, job=self.id)
+
+        async def found() -> bool:
+            while not batch:
+                at_rest = self._store.scan(results, self._result_cursor, _PAGE)
+                if not (packs := await anext(at_rest, None)):
+                    return False
+                batch.extend(await self._true_results(packs))
+                self._result_cursor = (batch or packs)[-1].seq
+            return True
 
         async def found_or_finished() -> bool:
-            finished = (not all_fed or all_fed.is_set()) and await self.done()
-            at_rest = self._store.scan(Key(Phase.REST, State.READY, job=self.id), self._result_cursor, _PAGE)
-            batch[:] = await anext(at_rest, [])
-            if not batch:
-                return finished
-            cursor = batch[-1].seq
-            batch[:] = await self._true_results(batch)
-            self._result_cursor = batch[-1].seq if batch else cursor
-            return bool(batch) or await found_or_finished()
+            if await found():
+                return True
+            if (all_fed and not all_fed.is_set()) or not await self.done():
+                return False
+            await found()  # a result may have come just before the job was seen to be done
+            return True
 
-        if not await self._until(found_or_finished, deadline_of(timeout), Key(job=self.id)):
+        if not await self._until(found_or_finished, deadline_of(timeout), results):
             raise TimeoutError(f"job {self.id} gave no further result within {timeout} s")
         return batch
 
@@ -110,9 +117,6 @@ class AsyncJob:
                 results.append(stored)
         large = next((i for i, stored in enumerate(results) if stored.pack.blob), None)
         return results if large is None else results[: large + 1]  # one at a time, to bound memory
-
-    async def remove(self, batch: Sequence[Stored], notes: Sequence[Write] = ()) -> None:
-        await self._store.commit(Change(list(batch), notes=list(notes)))
 
     async def fetch(self, timeout: Duration | None) -> bool:
         """Remove the results that have been read, and load more. False when there are none."""
@@ -142,20 +146,19 @@ class AsyncJob:
     def settle_soon(self) -> None:
         """Remove just the results that have been read. The rest stay for the next reader."""
         read = sum(stored.size for stored in self._batch) - len(self._unread)
-        change = Change()
+        changes = []
         for stored in self._batch:
             if read < stored.size:
                 self._result_cursor = min(self._result_cursor, stored.seq - 1)
             if read > 0:
-                change.extend(Change([stored], filing.without(stored, range(min(read, stored.size)))))
+                changes.append(Change([stored], filing.without(stored, range(min(read, stored.size)))))
             read -= stored.size
         self._batch, self._unread = [], deque()
-        if change.takes:
-            self._settling = self._store.in_background(self._settle(change))
+        self._settling = self._store.in_background(self._settle(changes)) if changes else None
 
-    async def _settle(self, change: Change) -> None:
-        with suppress(Conflict):  # the job was cancelled
-            await self._store.commit(change)
+    async def _settle(self, changes: list[Change]) -> None:
+        """Each by itself, since another client may have taken some meanwhile."""
+        await asyncio.gather(*map(self._store.commit_if_current, changes))
 
     async def results(
         self, cls: type[Any] = object, *, timeout: Duration | None = None

@@ -10,6 +10,7 @@ import itertools
 import logging
 import math
 import re
+import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -49,7 +50,8 @@ class Refused(Unavailable):
         self.code: int = error.get("err_code", 0)
 
 
-_NO_LEADER = 10008  # "JetStream system temporarily unavailable"
+_PASSING = (10008, 10039, 10076, 10118)
+"""JetStream has no leader, is shutting down (two codes), or has the stream offline."""
 
 
 class Link:
@@ -87,6 +89,7 @@ class Link:
         if problem := too_old(self._client._server_info["version"]):
             await self.close()
             raise Unavailable(f"nats-server at {self.address} {problem}")
+        self._bound_stalled_writes()
         await self._client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
         return self
 
@@ -107,8 +110,19 @@ class Link:
         """Seconds since the server was last out of reach. Others' silence before that proves nothing."""
         return time.monotonic() - self.troubled_at
 
+    def _bound_stalled_writes(self) -> None:
+        """nats-py flushes a dead connection before it tries another server, which TCP allows 15 minutes."""
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            transport: Any = self._client._transport
+            with suppress(OSError, AttributeError):  # it has been lost again
+                connection = transport._io_writer.get_extra_info("socket")
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 8000)
+
     async def _on_error(self, error: Exception) -> None:
-        self._last_error = error
+        if not (
+            self._last_error and isinstance(error, OSError)
+        ):  # a reset says less than the refusal before it
+            self._last_error = error
         log.debug("NATS: %s", error)
 
     async def _on_disconnect(self) -> None:
@@ -119,6 +133,7 @@ class Link:
 
     async def _on_reconnect(self) -> None:
         self.troubled_at = time.monotonic()
+        self._bound_stalled_writes()
         for callback in list(self.on_reconnect):
             callback()
 
@@ -167,9 +182,7 @@ class Link:
         (reply,) = await self.request(subject, data, headers)
         answer = msgspec.json.decode(reply.data)
         if error := answer.get("error"):
-            raise (
-                NoReply("JetStream has no leader") if error.get("err_code") == _NO_LEADER else Refused(error)
-            )
+            raise NoReply(error.get("description")) if error.get("err_code") in _PASSING else Refused(error)
         return answer
 
     async def persist(self, attempt: Callable[[], Awaitable[T]], patience: float | None = None) -> T:

@@ -25,6 +25,7 @@ from tuplegrid_space.listener import AsyncListener
 from tuplegrid_space.operations import Operations
 from tuplegrid_space.pack import Stored
 from tuplegrid_space.search import READABLE, TAKEABLE, Match, Search
+from tuplegrid_space.status import SpaceStatus, observe
 from tuplegrid_space.store import Store
 from tuplegrid_space.template import Like, Template, as_template
 from tuplegrid_space.transaction import AsyncTransaction
@@ -208,6 +209,11 @@ class AsyncSpace(Operations):
         """Listen for the matching entries that are written from now on."""
         await self
         return await AsyncListener(self.store, as_template(template)).start()
+
+    async def status(self) -> SpaceStatus:
+        """Each stage's queue, totals and replicas, as `tuplegrid status --json` shows them."""
+        await self
+        return await observe(self.store)
 
     def transaction(self) -> AsyncTransaction:
         return AsyncTransaction(self)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -18,8 +18,8 @@ from tuplegrid_space.catalog import FORMAT, Catalog
 from tuplegrid_space.census import Census, take_census
 from tuplegrid_space.change import Change, to_counts, to_writes
 from tuplegrid_space.committer import BATCH_BYTES, Committer
-from tuplegrid_space.errors import Conflict, TuplegridError, Unavailable
-from tuplegrid_space.filing import Drafts, file_drafts, released
+from tuplegrid_space.errors import Conflict, Full, TuplegridError, Unavailable
+from tuplegrid_space.filing import Drafts, file_drafts, freed, shared, whole
 from tuplegrid_space.keys import Key, State, new_id
 from tuplegrid_space.link import Link, NoReply, Refused
 from tuplegrid_space.pack import Put, Stored, parse
@@ -42,6 +42,7 @@ class Store:
         self.swept: tuple[str, ...] = ()
         """Key prefixes whose markers this client erases in bulk, and so not one by one."""
         self._catalog_seq = 0
+        self._releasing_reads = asyncio.Lock()
         self._services = AsyncExitStack()
         self._chores: set[asyncio.Task[Any]] = set()
 
@@ -64,7 +65,9 @@ class Store:
     async def close(self) -> None:
         with suppress(TimeoutError, TuplegridError):
             async with asyncio.timeout(5):  # past that, upkeep does the rest
-                await asyncio.gather(*self._chores, return_exceptions=True)
+                await self.committer.settled()  # a take that was given up on may yet have to be put back
+                while self._chores:
+                    await asyncio.wait(self._chores)
                 if self.bucket.link.connected:
                     await self.committer.retire()
         for chore in self._chores:
@@ -129,6 +132,8 @@ class Store:
 
     async def commit(self, change: Change, if_abandoned: Callable[[], object] | None = None) -> list[Stored]:
         """Make the change, or raise Conflict. Returns its puts and then its drafts, as stored."""
+        if change.reads:
+            return await self._commit_with_reads(change, if_abandoned)
         drafted = await self.file(change.drafts) if change.drafts else []
         change = Change(change.takes, change.puts + drafted, [], list(change.notes), change.tallies)
         new = [put for put in change.puts if put.new]
@@ -150,18 +155,48 @@ class Store:
         await self._erase_markers(writes, first)
         stored = [Stored(put.key, put.pack, seq) for seq, put in enumerate(change.puts, first)]
         if staged:
-            with suppress(Unavailable):  # it has happened; whoever reads next writes out the rest
+            with suppress(Unavailable, Full):  # it has happened; whoever reads next writes out the rest
                 await self.expand(stored.pop())
         return stored
 
-    async def release(self, packs: Iterable[Stored], holder: str) -> None:
+    async def _commit_with_reads(
+        self, change: Change, if_abandoned: Callable[[], object] | None
+    ) -> list[Stored]:
+        async with self._releasing_reads:  # at once, they would mostly conflict with each other
+            while True:
+                resolved = await self._with_reads_released(change)
+                try:
+                    return await self.commit(resolved, if_abandoned)
+                except Conflict:  # if only other readers came or went, look again
+                    still_current = {stored.key for stored in await self.current(change.takes)}
+                    if len(still_current) < len(change.takes) or change.notes:
+                        raise
+
+    async def _with_reads_released(self, change: Change) -> Change:
+        leaving: dict[Key, set[str]] = defaultdict(set)
+        for key, holder in change.reads:
+            leaving[key].add(holder)
+        resolved = Change()
+        resolved.extend(msgspec.structs.replace(change, reads=[]))
+        for holders, stored in zip(
+            leaving.values(), await asyncio.gather(*map(self.get, leaving)), strict=True
+        ):
+            if not stored or not holders <= set(stored.pack.readers):
+                raise Conflict("an entry that was read has been taken; nothing was changed")
+            staying = [reader for reader in stored.pack.readers if reader not in holders]
+            resolved.extend(Change([stored], [shared(whole(stored), staying, self.now())]))
+        return resolved
+
+    async def release(self, packs: Iterable[Stored], reads: Iterable[tuple[Key, str]] = ()) -> None:
         """Give packs back, each by itself, so that one which is already lost does not keep the others."""
+        changes = [Change([stored], [freed(whole(stored), self.now())]) for stored in packs]
+        await asyncio.gather(*map(self.commit_if_current, changes + [Change(reads=[read]) for read in reads]))
 
-        async def release_one(stored: Stored) -> None:
-            with suppress(Conflict):
-                await self.commit(Change([stored], [released(stored, holder, self.now())]))
-
-        await asyncio.gather(*map(release_one, packs))
+    async def commit_if_current(self, change: Change) -> bool:
+        with suppress(Conflict):
+            await self.commit(change)
+            return True
+        return False
 
     async def file(self, drafts: list[Drafts]) -> list[Put]:
         limits.COMMIT_ENTRIES.check(sum(len(each.entries) for each in drafts))

@@ -188,6 +188,7 @@ class Space(_Operations[AsyncSpace]):
     count = _blocking(AsyncSpace.count)
     clear = _blocking(AsyncSpace.clear)
     change = _blocking(AsyncSpace.change)
+    status = _blocking(AsyncSpace.status)
     close = _blocking(AsyncSpace.close)
 
     @classmethod

@@ -12,7 +12,7 @@ from tuplegrid_space import filing, limits
 from tuplegrid_space.change import Change
 from tuplegrid_space.durations import Duration
 from tuplegrid_space.entry import AnyEntry
-from tuplegrid_space.errors import Conflict, Invalid, TuplegridError
+from tuplegrid_space.errors import Conflict, Full, Invalid, TuplegridError
 from tuplegrid_space.filing import Drafts
 from tuplegrid_space.keys import Key, State, new_id
 from tuplegrid_space.operations import Operations
@@ -45,8 +45,10 @@ class AsyncTransaction(Operations):
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
-        if self._open:
-            await (self.abort() if error_type else self.commit())
+        if error_type:
+            await self.abort()
+        elif self._open and self._keeps_alive:
+            await self.commit()
 
     def _check_open(self) -> None:
         if not self._open:
@@ -113,7 +115,9 @@ class AsyncTransaction(Operations):
 
         async def unlock() -> None:
             with suppress(Conflict):
-                await self._store.release((await locking)[: len(locked)], self._holder)
+                written = (await locking)[: len(locked)]
+                taken = [stored for stored in written if stored.key.state == State.HELD]
+                await self._store.release(taken, [(s.key, self._holder) for s in written if s not in taken])
 
         try:
             return await asyncio.shield(locking)
@@ -137,42 +141,34 @@ class AsyncTransaction(Operations):
         self._read.append(written[0].key)
         return written
 
-    async def _read_locks(self) -> list[Stored]:
-        """As they are now: other readers may have come and gone."""
-        packs = await asyncio.gather(*map(self._store.get, self._read))
-        return [stored for stored in packs if stored and self._holder in stored.pack.readers]
-
     async def prepare(self) -> Change:
         """The change that committing makes."""
-        read = await self._read_locks()
-        if len(read) < len(self._read):
-            raise Conflict(_LOST)
-        released = [filing.released(stored, self._holder, self._store.now()) for stored in read]
-        return Change(self._taken + read, released, [drafts for drafts in self._written if drafts.entries])
+        if not self._open:
+            return Change()
+        drafts = [drafts for drafts in self._written if drafts.entries]
+        return Change(list(self._taken), drafts=drafts, reads=[(key, self._holder) for key in self._read])
 
     async def commit(self) -> None:
         """Raises Conflict, having changed nothing, if the transaction has lost an entry that it held."""
         self._check_open()
+        if not self._keeps_alive:
+            raise Invalid("a context's transaction commits with its stage, when the handler returns")
         try:
-            while (change := await self.prepare()).takes or change.drafts:
+            if (change := await self.prepare()) != Change():
                 await self.space
-                with suppress(Conflict):
-                    await self._store.commit(change)
-                    break
-                if len(await self._store.current(self._taken)) < len(self._taken):
-                    raise Conflict(_LOST)
-        except (Conflict, Invalid):
+                await self._store.commit(change)
+        except (Conflict, Invalid, Full) as error:
             await self.abort()
-            raise
+            raise Conflict(_LOST) if isinstance(error, Conflict) else error from None
         finally:
             self._end()
 
     async def abort(self) -> None:
         """Give back what was taken, and forget what was written."""
-        self._check_open()
         try:
+            change = await self.prepare()
             with suppress(TuplegridError):  # upkeep frees whatever this could not, once the holder has ended
-                await self._store.release(self._taken + await self._read_locks(), self._holder)
+                await self._store.release(change.takes, change.reads)
         finally:
             self._end()
 

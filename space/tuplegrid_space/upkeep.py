@@ -91,9 +91,7 @@ async def rewrite_one(store: Store, stored: Stored, rewriter: Rewriter) -> None:
 
 
 async def refiled(store: Store, stored: Stored) -> list[Put]:
-    needs_fields = store.catalog.layout(stored.kind).needs_fields
-    entries = await store.entries(stored) if needs_fields else stored.pack.entries
-    return filing.refile(store.catalog, stored, entries, store.now())
+    return filing.refile(store.catalog, stored, await store.entries(stored), store.now())
 
 
 async def _timed_out(store: Store, stored: Stored) -> list[Put]:

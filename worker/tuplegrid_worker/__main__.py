@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import math
 import os
@@ -39,6 +40,8 @@ async def serve(assignment: Assignment) -> None:
     from tuplegrid_space.store import Store
     from tuplegrid_worker.worker import Worker
 
+    gc.freeze()
+    gc.set_threshold(20_000)  # most of what a busy supervisor allocates is freed within milliseconds
     replica = os.environ["TUPLEGRID_REPLICA"]
     store = Store(assignment.space, None, patience=math.inf, client=os.environ.get("TUPLEGRID_CLIENT"))
     worker = Worker(assignment, store, replica, os.environ.get("TUPLEGRID_FOLDER", str(Path.cwd())))

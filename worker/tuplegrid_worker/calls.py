@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -28,10 +28,8 @@ if TYPE_CHECKING:
 _OURS = str(Path(__file__).parent)
 
 
-class Item(NamedTuple):
-    cls: type[Any]
-    pack: Pack
-    position: int
+Item = tuple[type[Any], Pack, int]
+"""An entry's class, its pack, and its position there."""
 
 
 class Unusable(Reject):
@@ -81,7 +79,7 @@ class Caller:
     def steps(self, task: Task) -> Iterator[tuple[Item, ...]]:
         wanted = self.handler.entry_class
         items = (
-            Item(cls, pack, position)
+            (cls, pack, position)
             for kind, pack in task.packs
             for cls in [class_for(kind, wanted)]
             for position in range(len(pack.entries))
@@ -101,10 +99,10 @@ class Caller:
         """The spec cannot show that a handler hands back its entry unchanged, and in the same kind."""
         if not self._stage.take:
             return
-        entry = items[0].pack.entries[items[0].position]
+        _, pack, position = items[0]
         for output, schema in zip(outputs.encoded, outputs.schemas, strict=True):
             lineage = (schema.kind, *schema.bases) if schema else (self.outlet.kind,)
-            if self._stage.take.kind in lineage and output == entry:
+            if self._stage.take.kind in lineage and output == pack.entries[position]:
                 raise Unusable(
                     "the handler returned its entry unchanged, so the stage takes exactly what it writes and would"
                     " never finish; change a field that `take` tests, or give the stage a `write`"
@@ -113,9 +111,9 @@ class Caller:
     def keywords(self, task: Task, items: tuple[Item, ...]) -> dict[str, Context]:
         if not self.handler.context_parameter:
             return {}
-        ids = [item.pack.entry_id(item.position) for item in items]
+        ids = [pack.entry_id(position) for _, pack, position in items]
         context = Context(
-            attempt=items[0].pack.attempts + 1,
+            attempt=items[0][1].attempts + 1,
             entry_id=ids[0],
             entry_ids=ids,
             params=self._stage.params,

@@ -7,6 +7,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
+from itertools import islice
 from typing import Any
 
 from tuplegrid_space import filing
@@ -21,8 +22,14 @@ _KEEP_SECONDS = 0.2
 """How long a pack may wait here for a slot before it goes back for others."""
 _BATCH_LINGER_SECONDS = 0.003
 _MOST_UNCOMMITTED = 1024
-_MOST_PACKS = 400
+_MOST_PACKS = 256
 """In one claim or one batch, which must fit one commit."""
+
+
+def _is_ordinary(stored: Stored) -> bool:
+    """Any other goes alone: an entry that has failed, for one, must not fail a batch again."""
+    pack = stored.pack
+    return not (pack.failure or pack.blob or pack.strikes or pack.expires)
 
 
 class Intake:
@@ -34,7 +41,7 @@ class Intake:
         self._spawn = spawn
         self._arrived: deque[tuple[float, Stored]] = deque()
         self._starting = 0
-        self._uncommitted_entries = 0
+        self._uncommitted_packs = self._uncommitted_entries = 0
         self._on_trial = False
         self._alone = asyncio.Event()
         rate = bench.assignment.stage.rate_limit
@@ -46,7 +53,7 @@ class Intake:
 
     def _vacancies(self, *, prefetch: bool = True) -> int:
         crew = self._bench.crew
-        if self.closed or self._on_trial or len(self.parcels) >= _MOST_UNCOMMITTED + crew.slots:
+        if self.closed or self._on_trial or self._uncommitted_packs >= _MOST_UNCOMMITTED + crew.slots:
             return 0
         ahead = self._bench.pace.prefetch(crew.slots) if prefetch and not self._rate else 0
         return crew.slots + ahead - crew.tasks - self._starting
@@ -76,7 +83,7 @@ class Intake:
         while self._arrived and (self.closed or self._arrived[0][0] + _KEEP_SECONDS < time.monotonic()):
             stale.append(self._arrived.popleft()[1])
         if stale:
-            self._spawn(self._bench.store.release(stale, self._bench.holder))
+            self._spawn(self._bench.store.release(stale))
         if self.closed or not (self.parcels or self._starting):
             self._alone.set()
 
@@ -106,7 +113,7 @@ class Intake:
             self._spawn(self._claim(self._arrived.popleft()[1], part, parts))
             return True
 
-        packs = self._fill_batch(most)
+        packs = self._fill(most)
         size = sum(each.size for each in packs)
         if (
             size < pace.batch
@@ -133,19 +140,20 @@ class Intake:
     async def _may_start(self, entries: int) -> bool:
         return not self._rate or await self._rate.acquire(entries)
 
-    def _fill_batch(self, most: int) -> list[Stored]:
-        """Outputs inherit their input's job, so a batch is of one job. An entry that has failed goes alone."""
+    def _fill(self, most: int) -> list[Stored]:
+        """Small packs share a task. Outputs inherit their input's job, so they must be of one job."""
         packs = [self._arrived[0][1]]
         size = packs[0].size
-        while size < self._bench.pace.batch and len(packs) < min(len(self._arrived), _MOST_PACKS):
-            following = self._arrived[len(packs)][1]
-            odd = any(
-                s.pack.failure or s.pack.blob or s.pack.strikes or s.pack.expires
-                for s in (packs[0], following)
-            )
-            if odd or following.key.job != packs[0].key.job or (size := size + following.size) > most:
+        for _, following in islice(self._arrived, 1, _MOST_PACKS if _is_ordinary(packs[0]) else 0):
+            alike = following.key.job == packs[0].key.job and following.key.lane == packs[0].key.lane
+            if (
+                size >= self._bench.pace.enough
+                or size + following.size > most
+                or not (alike and _is_ordinary(following))
+            ):
                 break
             packs.append(following)
+            size += following.size
         return packs
 
     async def _claim(self, stored: Stored, part: int, parts: int) -> None:
@@ -170,7 +178,7 @@ class Intake:
             await self._alone.wait()
         parcel = Parcel(self._bench, held)
         if self.closed:
-            await self._bench.store.release(held, self._bench.holder)
+            await self._bench.store.release(held)
         elif held and await parcel.lock(on_trial=self._bench.assignment.id):
             self.parcels.add(parcel)
             await parcel.run()
@@ -178,7 +186,8 @@ class Intake:
         self._on_trial = False
 
     def _start(self, parcel: Parcel) -> None:
-        size = parcel.size
+        size, packs = parcel.size, len(parcel.packs)
+        self._uncommitted_packs += packs
         self.parcels.add(parcel)
         self._starting += 1
         self._uncommitted_entries += size
@@ -189,6 +198,7 @@ class Intake:
         async def run() -> None:
             await parcel.run(started)
             self.parcels.remove(parcel)
+            self._uncommitted_packs -= packs
             self._uncommitted_entries -= size
 
         self._spawn(run())

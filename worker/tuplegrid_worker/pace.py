@@ -41,6 +41,11 @@ class Pace:
         """The largest pack that is not worth splitting."""
         return self.part if self.part == self.batch else 2 * self.part
 
+    @property
+    def enough(self) -> int:
+        """How many entries make a task worth its overhead. So few that small packs still spread over the slots."""
+        return max(1, self.part // self.batch // 8) * self.batch
+
     def prefetch(self, slots: int) -> int:
         """How many tasks to queue behind the running ones, so that no slot waits for the network."""
         if self.per_entry is None:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+import msgspec
+
 from tuplegrid_space import filing, tallies
 from tuplegrid_space.change import Change
 from tuplegrid_space.errors import Conflict, Full, Invalid, OutcomeUnknown
@@ -23,7 +25,7 @@ from tuplegrid_worker.pace import Pace
 from tuplegrid_worker.pipeline import to_seconds
 from tuplegrid_worker.plan import Assignment
 from tuplegrid_worker.protocol import Fate, Line
-from tuplegrid_worker.settlement import Settlement, split
+from tuplegrid_worker.settlement import Settlement, decode_change, split
 
 log = logging.getLogger("tuplegrid")
 
@@ -53,13 +55,13 @@ class Bench:
         """Returns the packs now held. If the change is lost, gives up all that it took and returns None."""
         store = self.store
         try:
-            change = Change(
-                change.takes, change.puts + await store.file(change.drafts), [], change.notes, change.tallies
+            change = msgspec.structs.replace(
+                change, puts=change.puts + await store.file(change.drafts), drafts=[]
             )
             self._tally_feeds(change)
             written = await self._commit_when_there_is_room(change)
         except (Conflict, OutcomeUnknown):
-            await store.release(change.takes, self.holder)
+            await store.release(change.takes, change.reads)
             return None
         for stored in change.takes:
             if stored.pack.turn and stored.key.lane == self.assignment.queue.id:
@@ -122,7 +124,7 @@ class Parcel:
             )
             if progress := bench.crew.start(loaded, first.key.job, bench.pace.batch, seconds):
                 return progress
-        await bench.store.release(self.packs, bench.holder)
+        await bench.store.release(self.packs)
         return None
 
     async def run(self, started: Callable[[], object] = bool) -> None:
@@ -140,6 +142,9 @@ class Parcel:
             await timing
         if self.packs:
             await self._settle(progress)
+        elif progress.lines and (detail := progress.lines[-1].detail) and detail.change:
+            lost = decode_change(detail.change)  # its entry was cancelled or taken while it ran
+            await self._bench.store.release(lost.takes, lost.reads)
 
     async def _settle(self, progress: Progress) -> None:
         """Commit the finished calls. If one is still running, keep its entries and give up those behind it."""
@@ -182,7 +187,7 @@ class Parcel:
         failure = Failure(
             bench.assignment.id, f"the handler's result cannot be written: {error}", at=bench.store.now()
         )
-        await bench.store.release(change.takes[len(self.packs) :], bench.holder)
+        await bench.store.release(change.takes[len(self.packs) :], change.reads)
         if self.size == 1:
             await bench.give_up(self.packs[0], failure)
             return

@@ -22,7 +22,7 @@ from tuplegrid_worker.retry import next_delay
 STRIKES_FOR_TRIAL = 2
 """An entry that was present at this many deaths runs alone from then on."""
 
-_decode_change = msgspec.json.Decoder(Change).decode
+decode_change = msgspec.json.Decoder(Change).decode
 
 
 def split(stored: Stored, positions: range, size: int) -> list[Put]:
@@ -80,7 +80,7 @@ class Settlement:
 
     def _succeeded(self, outputs: list[msgspec.Raw], detail: Detail) -> list[msgspec.Raw]:
         if detail.change:
-            through_context = _decode_change(detail.change)
+            through_context = decode_change(detail.change)
             for drafts in through_context.drafts:
                 drafts.job, drafts.aside = self._job, True
             self.change.extend(through_context)

@@ -209,7 +209,9 @@ class Worker:
             census = self._gate.census
             occupied = {c.lane for c in census.cells if c.phase == Phase.WORK and c.state == State.READY}
             for lane, feed in list(self._feeds.items()):
-                await feed.tidy(lane in occupied)
+                await feed.tidy(
+                    lane in occupied, {s.seq for parcel in self._intake.parcels for s in parcel.packs}
+                )
             idle = self._crew.tasks < self._crew.slots and self._queue not in occupied
             if (
                 idle

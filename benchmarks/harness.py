@@ -1,0 +1,102 @@
+"""What the benchmarks share."""
+
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from tuplegrid import Space
+from tuplegrid_worker.tether import Tethered
+
+HERE = Path(__file__).parent
+BIN = Path(sys.executable).parent
+ROUNDS = 3
+
+
+def entry(n):
+    """About 100 bytes as JSON."""
+    return {"n": n, "url": f"https://example.org/pages/{n:012d}", "status": "new", "note": "x" * 16}
+
+
+def until(condition, every=0.01):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(every)
+
+
+def timed(action, *arguments):
+    started = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - started
+
+
+def median_ms(action, times=300):
+    return 1000 * statistics.median(timed(action, n) for n in range(times))
+
+
+def report(name, *values, unit=""):
+    """The median of the rounds, and their range."""
+
+    def show(value):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+
+    spread = f"({show(min(values))} to {show(max(values))})" if len(values) > 1 else ""
+    print(f"{name:<62}{show(statistics.median(values)):>10} {unit} {spread}", flush=True)
+    return statistics.median(values)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def process(*command, **options):
+    quiet = {
+        "stdout": subprocess.DEVNULL,
+        "stderr": None if os.environ.get("VERBOSE") else subprocess.DEVNULL,
+    }
+    child = Tethered([str(part) for part in command], **{"cwd": HERE, **quiet, **options})
+    try:
+        yield child.process
+    finally:
+        child.kill()
+        child.wait()
+
+
+def write_pipeline(folder, stages):
+    stages = [{"name": f"s{position}", **stage} for position, stage in enumerate(stages)]
+    document = {
+        "apiVersion": "tuplegrid.dev/v1alpha1",
+        "kind": "Pipeline",
+        "metadata": {"name": "bench"},
+        "spec": {"stages": stages},
+    }
+    (Path(folder) / "pipeline.yaml").write_text(yaml.safe_dump(document))
+    return {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(HERE)}}
+
+
+@contextmanager
+def serving(*stages):
+    """`tuplegrid run` on default settings. Yields a connected Space and the process."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        process(BIN / "tuplegrid", "run", "pipeline.yaml", **write_pipeline(folder, stages)) as run,
+    ):
+        url = Path(folder) / ".tuplegrid/bench/url"
+        until(url.exists)
+        with Space.connect("bench", url.read_text()) as space:
+            until(
+                lambda: (
+                    space.status().pipelines and all(s.replicas for s in space.status().pipelines[0].stages)
+                )
+            )
+            yield space, run

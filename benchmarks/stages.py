@@ -1,0 +1,32 @@
+"""The benchmarks' handlers."""
+
+import time
+
+from tuplegrid import Entry
+
+
+class Page(Entry, index=("n",)):
+    """Indexed on a field that is unique, so that no two entries can share a key."""
+
+    n: int
+    url: str
+    status: str
+    note: str
+
+
+def same(entry):
+    return entry
+
+
+async def same_async(entry):
+    return entry
+
+
+def page(entry: Page):
+    return entry
+
+
+def work(entry):
+    started = time.monotonic()
+    time.sleep(entry["seconds"])
+    return {"started": started, "ended": time.monotonic()}
