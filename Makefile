@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 BUILD ?= docker build
 
-.PHONY: demo test lint test-cluster images kind bench generate
+.PHONY: demo test lint test-tools test-cluster images kind bench generate
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -21,6 +21,10 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest --quiet --numprocesses 4
 
+# Needs prometheus, promtool and chromium on PATH.
+test-tools: .venv/installed
+	$(BIN)/pytest --quiet --numprocesses 2 tests/tools
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,15 +38,17 @@ generate: .venv/installed
 images:
 	$(BUILD) -t localhost/tuplegrid:dev .
 	$(BUILD) -t localhost/tuplegrid-crawl:dev examples/crawl
+	$(BUILD) -t localhost/tuplegrid-test:dev -t localhost/tuplegrid-test:next -f tests/cluster/Dockerfile tests
 
 # Uses kubectl's current cluster, which must have the images; see docs/development.md.
 test-cluster: .venv/installed
-	$(BIN)/pytest --quiet tests/cluster $(ARGS)
+	PATH="$(BIN):$$PATH" HELM_SET="$(HELM_SET)" pytest --quiet tests/cluster $(ARGS)
 
 kind: images .venv/installed
 	kind get clusters | grep -qx tuplegrid || kind create cluster --name tuplegrid
 	kubectl config use-context kind-tuplegrid
 	kind load docker-image --name tuplegrid localhost/tuplegrid:dev localhost/tuplegrid-crawl:dev
+	helm upgrade --install --wait tuplegrid charts/tuplegrid
 	PATH="$(BIN):$$PATH" examples/crawl/on-cluster.sh
 
 bench: .venv-bench/installed

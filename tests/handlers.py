@@ -151,5 +151,17 @@ def consult(entry, context: Context):
         return entry | space.read(Template.of("Settings"))
 
 
+def linger(entry, context: Context):
+    """For a cluster, where no folder is shared: notes its call in the space, and waits for a gate there."""
+    space = context.space.space
+    space.write({"n": entry["n"], "pod": os.environ["HOSTNAME"]}, kind="Call")
+    space.read(Template.of("Gate"), timeout=None if entry.get("gated") else 0)
+    return entry | {"attempt": context.attempt}
+
+
+def hog(entry):
+    return entry | {"size": len(b"x" * entry.get("bytes", 0))}
+
+
 def needs_two(entry, other):
     return entry

@@ -35,7 +35,7 @@ class Observation:
     high: int = 10_000
     low: int = 5000
     not_due: int = 0
-    """Those of them that no slot could start now: delayed, or waiting for their turn."""
+    """Those of them that no slot could start now: delayed, waiting for their turn, or in a leaving replica."""
     replicas: int = 0
     """Including those that are starting."""
     ready: int = 0

@@ -33,6 +33,13 @@ class Scaler:
         if self._store.catalog.pipelines.get(name) != self._route:
             await self._store.update_catalog(lambda catalog: catalog.with_route(name, self._route))
 
+    async def unregister_if_empty(self) -> None:
+        """Queues with entries stay, or half-processed entries would be taken for results."""
+        name, census = self._pipeline.name, await self._store.census(exact=True)
+        await publish_verdicts(self._store, name, {})
+        if not any(census.depth(station.queue.id) for station in self._route.stations):
+            await self._store.update_catalog(lambda catalog: catalog.with_route(name, None))
+
     async def decide(self, replicas: Mapping[str, int]) -> dict[str, Verdict]:
         """Raises Unavailable if the space cannot be observed, in which case nothing should change."""
         census = await self._store.census()
@@ -63,12 +70,13 @@ class Scaler:
             rate_limit=to_per_second(stage.rate_limit) if stage.rate_limit else math.inf,
         )
         serving = [report for report in status.reports if not report.draining]
+        draining = sum(report.busy for report in status.reports if report.draining)
         seen = Observation(
             at=at,
             depth=status.depth,
             high=status.high,
             low=status.low,
-            not_due=status.delayed + status.parked,
+            not_due=min(status.delayed + status.parked + draining, status.depth),
             replicas=replicas,
             ready=min(len(serving), replicas),
             busy_replicas=min(sum(report.busy > 0 for report in serving), status.depth, replicas),

@@ -84,6 +84,11 @@ class Committer:
                 if_abandoned()
             raise
 
+    @property
+    def silent_for(self) -> float:
+        """Seconds since this client's receipt was last stored."""
+        return self._bucket.now() - (self._receipt.alive_until - LEASE)
+
     def announce(self) -> None:
         """Store the receipt soon, because the holds or the report have changed."""
         self._wanted.set()

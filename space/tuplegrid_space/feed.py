@@ -24,7 +24,7 @@ from tuplegrid_space.upkeep import rewrite_one, struck
 
 _PULL_SECONDS = 1.0
 _ABANDONED_AFTER = 5.0
-_UNUSED_SECONDS = 60
+_UNUSED_SECONDS = 30
 
 
 class Feed:

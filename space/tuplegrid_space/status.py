@@ -127,7 +127,7 @@ def _stage(catalog: Catalog, census: Census, pipeline: str, station: Station) ->
 
 async def observe(store: Store, earlier: SpaceStatus | None = None) -> SpaceStatus:
     """The summary, with what the scaler wants, what is being retried, and rates since `earlier`."""
-    census, catalog = await store.census(), store.catalog
+    census, catalog = await store.census(exact=True), store.catalog
     status = summarize(store.bucket.space, catalog, census)
     before = {(p.name, s.name): s.done for p in earlier.pipelines for s in p.stages} if earlier else {}
     for pipeline in status.pipelines:

@@ -15,12 +15,14 @@ import msgspec
 import uvloop
 
 from tuplegrid_space.errors import Invalid, TuplegridError
+from tuplegrid_space.tasks import first_of
 from tuplegrid_space.text import PlainFormatter
 from tuplegrid_worker.plan import ASSIGNMENT_VARIABLE, Assignment
 
 log = logging.getLogger("tuplegrid")
 
 _HAND_BACK_SECONDS = 4.0
+_LOST_AFTER_SECONDS = 30.0
 
 
 class _Throttle(logging.Filter):
@@ -49,14 +51,18 @@ async def serve(assignment: Assignment) -> None:
     for stop in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, None)
 
+    async def space_is_lost() -> None:
+        """It may have been deleted together with this worker's namespace, which must not wait for it."""
+        await asyncio.sleep(_HAND_BACK_SECONDS)
+        while store.committer.silent_for < _LOST_AFTER_SECONDS:
+            await asyncio.sleep(1)
+
     async def stop_when_told(deadline: asyncio.Timeout) -> None:
         """The first signal drains. A second, or the end of the grace period, hands back what is running."""
         await signals.get()
         worker.drain()
         grace = float(os.environ.get("TUPLEGRID_GRACE", 1e9))
-        await asyncio.wait(
-            [asyncio.create_task(signals.get())], timeout=max(grace - _HAND_BACK_SECONDS - 1, 0)
-        )
+        await first_of(signals.get(), asyncio.sleep(grace - _HAND_BACK_SECONDS - 1), space_is_lost())
         deadline.reschedule(asyncio.get_running_loop().time() + _HAND_BACK_SECONDS)
         await worker.abandon()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +11,7 @@ import typer
 
 from tuplegrid.server.embedded import EmbeddedServer
 from tuplegrid.server.state import DEFAULT_ROOT, InUse, StateFolder
+from tuplegrid.server.tunnel import SCHEME, tunnel
 from tuplegrid_space.address import URL_VARIABLE, Address
 from tuplegrid_space.bucket import list_spaces
 from tuplegrid_space.errors import Invalid
@@ -20,7 +21,12 @@ from tuplegrid_space.store import PATIENCE, Store
 
 Server = Annotated[
     str | None,
-    typer.Option("--server", envvar=URL_VARIABLE, metavar="URL", help="NATS, with its credentials."),
+    typer.Option(
+        "--server",
+        envvar=URL_VARIABLE,
+        metavar="URL",
+        help="NATS with its credentials, or k8s://NAMESPACE/RELEASE.",
+    ),
 ]
 State = Annotated[
     Path | None,
@@ -38,7 +44,8 @@ SpaceName = Annotated[
 def server_url(server: str | None, state: Path | None) -> Iterator[str]:
     """The server named; or else that of a local state folder, which is started if it is not running."""
     if server and not state:
-        yield server
+        with tunnel(server) if server.startswith(SCHEME) else nullcontext(server) as url:
+            yield url
         return
     found = [state] if state else sorted(file.parent for file in DEFAULT_ROOT.glob("*/url"))
     if len(found) > 1:

@@ -1,1 +1,1 @@
-"""The embedded nats-server: finding one, and running it."""
+"""The ways to a nats-server: finding one, running it, or reaching that of a cluster."""

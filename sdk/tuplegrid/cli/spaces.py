@@ -1,4 +1,4 @@
-"""`status` and `top`."""
+"""`status`, `top` and `delete-space`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from rich.console import Console
 from tuplegrid.cli import display
 from tuplegrid.cli.connecting import Server, SpaceName, State, open_spaces, server_url
 from tuplegrid.cli.terminal import say, show_json
+from tuplegrid_space.errors import Invalid
 from tuplegrid_space.status import observe
 
 app = typer.Typer()
@@ -58,3 +59,33 @@ def top(server: Server = None, state: State = None, space: SpaceName = None) -> 
 
     with server_url(server, state) as url:
         uvloop.run(follow(url))
+
+
+@app.command()
+def delete_space(
+    name: Annotated[str, typer.Argument(metavar="SPACE")],
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    server: Server = None,
+    state: State = None,
+) -> None:
+    """Delete a space with all its entries, for good."""
+
+    async def delete(url: str) -> None:
+        async with open_spaces(url, name) as (space,):
+            if any(
+                stage.replicas for pipeline in (await space.status()).pipelines for stage in pipeline.stages
+            ):
+                raise Invalid(f"workers are running in {name!r}; stop or delete its pipelines first")
+            entries = sum((await space.store.census(exact=True)).cells.values())
+            if not (
+                yes
+                or await asyncio.to_thread(
+                    typer.confirm, f"Delete {name} and its {entries:,} entries?", err=True
+                )
+            ):
+                raise Invalid("nothing was deleted")
+            await space.store.bucket.destroy()
+            say(f"deleted {name} and its {entries:,} entries")
+
+    with server_url(server, state) as url:
+        uvloop.run(delete(url))

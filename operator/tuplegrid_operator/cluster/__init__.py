@@ -1,0 +1,1 @@
+"""The Kubernetes operator: one Deployment for each stage, sized by the scaling rule."""

@@ -1,0 +1,2 @@
+FROM localhost/tuplegrid:dev
+COPY handlers.py ./
