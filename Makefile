@@ -51,5 +51,7 @@ kind: images .venv/installed
 	helm upgrade --install --wait tuplegrid charts/tuplegrid
 	PATH="$(BIN):$$PATH" examples/crawl/on-cluster.sh
 
+# Needs redis-server on PATH.
 bench: .venv-bench/installed
-	cd benchmarks && for each in pipeline space executor scaling; do ../.venv-bench/bin/python $$each.py || exit; done
+	cd benchmarks && for each in pipeline space scaling; do ../.venv-bench/bin/python $$each.py || exit; done
+	cd benchmarks && unshare --map-root-user --net sh -c 'ip link set lo up && ../.venv-bench/bin/python executor.py'

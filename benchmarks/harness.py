@@ -100,3 +100,10 @@ def serving(*stages):
                 )
             )
             yield space, run
+
+
+def run_parts(parts, *arguments):
+    """Those named on the command line, or all."""
+    for part in parts:
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part(*arguments)

@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -19,6 +18,7 @@ from harness import (
     median_ms,
     process,
     report,
+    run_parts,
     serving,
     timed,
     until,
@@ -193,9 +193,5 @@ def idle():
             )
 
 
-PARTS = [peers, packed, unpacked, latency, slots, startup, memory, idle]
-
 if __name__ == "__main__":
-    for part in PARTS:
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            part()
+    run_parts([peers, packed, unpacked, latency, slots, startup, memory, idle])

@@ -159,6 +159,12 @@ def linger(entry, context: Context):
     return entry | {"attempt": context.attempt}
 
 
+def age(entry):
+    """Seconds since the worker's process, and so its container, started."""
+    started = int(Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[19])
+    return {"age": time.clock_gettime(time.CLOCK_BOOTTIME) - started / os.sysconf("SC_CLK_TCK")}
+
+
 def hog(entry):
     return entry | {"size": len(b"x" * entry.get("bytes", 0))}
 

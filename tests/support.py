@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import msgspec
 import psutil
@@ -203,3 +206,30 @@ class Shell(Scratch):
             if process.poll() is None:
                 process.kill()
                 process.wait()
+
+
+class Service:
+    """`tuplegrid server` for a NATS that is running."""
+
+    token = "a token"
+
+    def __init__(self, shell, url):
+        shell.env |= {"TUPLEGRID_URL": url, "TUPLEGRID_TOKEN": self.token}
+        shell.start("server --external")
+        self.address = until(lambda: re.search(r"(http://\S+)/metrics", shell.log()))[1]
+
+    def open(self, path, body=None, token=token):
+        try:
+            return urlopen(Request(self.address + path, body, {"Authorization": f"Bearer {token}"}))
+        except HTTPError as refusal:
+            return refusal
+
+    def of(self, space):
+        def call(path, body=None, status=200):
+            data = json.dumps(body).encode() if isinstance(body, dict) else body
+            with self.open(f"/v1/spaces/{space}/{path}", data) as response:
+                answer = json.load(response)
+            assert response.status == status, answer
+            return answer
+
+        return call

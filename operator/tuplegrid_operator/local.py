@@ -139,6 +139,12 @@ class LocalGrid:
             for replica in replicas:
                 self._stop(replica)
 
+    async def kill(self) -> None:
+        for replicas in self._replicas.values():
+            for replica in replicas:
+                replica.child.kill()
+        await self.stopped()
+
     async def stopped(self) -> None:
         for replicas in self._replicas.values():
             for replica in replicas:

@@ -20,6 +20,7 @@ from tuplegrid_space.template import Is, Template
 from tuplegrid_worker.context import Context, Reject, Retry
 
 if TYPE_CHECKING:
+    from tuplegrid.executor import GridExecutor, TaskFailed
     from tuplegrid_space.dead import DeadLetter
     from tuplegrid_space.job import AsyncJob
     from tuplegrid_space.lease import AsyncLease
@@ -35,6 +36,8 @@ else:
         "AsyncListener": "tuplegrid_space.listener",
         "AsyncSpace": "tuplegrid_space.space",
         "AsyncTransaction": "tuplegrid_space.transaction",
+        "GridExecutor": "tuplegrid.executor",
+        "TaskFailed": "tuplegrid.executor",
         "DeadLetter": "tuplegrid_space.dead",
         **dict.fromkeys(["Job", "Lease", "Listener", "Space", "Transaction"], "tuplegrid_space.sync"),
     }
@@ -56,6 +59,7 @@ __all__ = [
     "DeadLetter",
     "Entry",
     "Full",
+    "GridExecutor",
     "Invalid",
     "Is",
     "Job",
@@ -68,6 +72,7 @@ __all__ = [
     "Reject",
     "Retry",
     "Space",
+    "TaskFailed",
     "Template",
     "TooLarge",
     "Transaction",

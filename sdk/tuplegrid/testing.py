@@ -1,14 +1,16 @@
-"""For users' tests: a throwaway server, and a pipeline run inside the test's own process."""
+"""For users' tests: a throwaway server or grid, and a pipeline run inside the test's own process."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,14 +18,18 @@ from unittest import mock
 from tuplegrid.files.pipeline import PipelineFile, load
 from tuplegrid.server.embedded import EmbeddedServer
 from tuplegrid.server.state import StateFolder
-from tuplegrid_operator.local import environment_of
+from tuplegrid_operator.local import LocalGrid, environment_of
 from tuplegrid_space.entry import AnyEntry
+from tuplegrid_space.service.keeper import Keeper
 from tuplegrid_space.space import AsyncSpace
 from tuplegrid_space.store import Store
+from tuplegrid_space.sync import Space
 from tuplegrid_space.tasks import first_of
 from tuplegrid_worker.context import Retry
+from tuplegrid_worker.pipeline import GROUP, VERSION
 from tuplegrid_worker.plan import assignments, route
 from tuplegrid_worker.runner import Runner
+from tuplegrid_worker.validation import to_pipeline
 from tuplegrid_worker.worker import Worker
 
 
@@ -36,6 +42,38 @@ def local_server() -> Iterator[str]:
         EmbeddedServer(state) as server,
     ):
         yield server.url
+
+
+@contextmanager
+def local_grid(workers: int = 2) -> Iterator[Space]:
+    """Yields a throwaway space, with worker processes that run what a GridExecutor submits."""
+    stage = {
+        "name": "execute",
+        "execute": {},
+        "scale": {"min": workers, "max": workers},
+        "retry": {"attempts": 2},
+    }
+    document = {"apiVersion": f"{GROUP}/{VERSION}", "kind": "Pipeline", "metadata": {"name": "grid"}}
+    pipeline = to_pipeline(document | {"spec": {"stages": [stage]}})
+
+    async def start(space: AsyncSpace) -> Callable[[AsyncSpace], Coroutine[Any, Any, None]]:
+        grid = LocalGrid(space.store, url, pipeline, Path.cwd(), partial(print, file=sys.stderr))
+        await grid.scaler.register()
+        running = asyncio.gather(grid.run(), Keeper(url).run())
+
+        async def stop(_: AsyncSpace) -> None:
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
+            await grid.kill()
+
+        return stop
+
+    with local_server() as url, Space.connect("grid", url) as space:
+        stop = space.run_async(start)
+        try:
+            yield space
+        finally:
+            space.run_async(stop)
 
 
 def run_pipeline(file: str | Path, entries: Iterable[AnyEntry], *, timeout: float | None = 60) -> list[Any]:

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import msgspec
 from nats.aio.msg import Msg
 
-from tuplegrid_space.errors import Invalid, Unavailable
+from tuplegrid_space.errors import Invalid, NoSuchSpace, Unavailable
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.link import Link, NoReply, Refused
 
 BATCH_MESSAGES = 1000
 """What a server allows by default."""
+SPACE_NAME = "[A-Za-z0-9][A-Za-z0-9_-]{0,127}"
 NEW_HEADER = "Tuplegrid-New"
 _NO_MESSAGE, _NO_STREAM, _STREAM_EXISTS = 10037, 10059, 10058
 
@@ -57,7 +58,7 @@ class Write(NamedTuple):
 
 
 def check_space_name(name: str) -> str:
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}", name):
+    if not isinstance(name, str) or not re.fullmatch(SPACE_NAME, name):
         raise Invalid(f"{name!r} is no name for a space: use up to 128 letters, digits, '-' and '_'")
     return name
 
@@ -100,7 +101,7 @@ class Bucket:
                 raise
             if not create:
                 known = ", ".join(await list_spaces(self.link)) or "none"
-                raise Invalid(f"there is no space named {self.space!r} (spaces here: {known})") from None
+                raise NoSuchSpace(f"there is no space named {self.space!r} (spaces here: {known})") from None
             await self._create(transient)
             await self.info()
 

@@ -16,6 +16,10 @@ class Invalid(TuplegridError, ValueError):
     """An entry, template, name, spec or input cannot be used. Nothing was changed."""
 
 
+class NoSuchSpace(Invalid):
+    """The server has no space of that name."""
+
+
 class TooLarge(Invalid):
     """Something is past a stated limit. Nothing was changed."""
 

@@ -181,11 +181,4 @@ class AsyncJob:
 
     async def cancel(self) -> None:
         """Remove all that is left of the job. Handlers that are running finish, and commit nothing."""
-
-        async def drop(store: Store, stored: Stored) -> list[Any] | None:
-            if stored.key.state != State.MANIFEST:
-                return []
-            await store.expand(stored)  # it may hold other jobs' entries too
-            return None
-
-        await upkeep.rewrite(self._store, Key(job=self.id), drop)
+        await upkeep.cancel_job(self._store, self.id)

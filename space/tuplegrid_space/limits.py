@@ -29,6 +29,7 @@ COMMIT_SIZE = Limit("the size of the entries written in one commit", 1024 * MIB,
 COMMIT_KEYS = Limit("the number of separate takes, reads and entries over 512 KiB in one commit", 900)
 KIND_LENGTH = Limit("the length of a kind's name", 200, "bytes")
 INDEXED_FIELDS = Limit("the number of a kind's indexed fields", 16)
+REQUEST_SIZE = Limit("the size of an HTTP request", 64 * MIB, "bytes")
 STAGES = Limit("the number of stages in a Pipeline", 64)
 SPEC_SIZE = Limit("the size of a Pipeline file", MIB, "bytes")
 SPEC_NODES = Limit("the number of values in a Pipeline file, with its YAML aliases expanded", 100_000)

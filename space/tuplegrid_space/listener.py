@@ -32,6 +32,8 @@ class AsyncListener(Generic[T]):
         self._unread: deque[Record | Missed] = deque()
         self._unread_bytes = 0
         self._entries: deque[T] = deque()
+        self.kind = ""
+        """That of the entry last returned."""
         self._arrived = asyncio.Event()
         self._subscription = AsyncExitStack()
 
@@ -86,6 +88,7 @@ class AsyncListener(Generic[T]):
         except Conflict:
             raise Missed("an entry over 512 KiB was taken before the listener could fetch it") from None
         found = select(self._store.catalog, [self._template], stored.kind, raw, stored.pack.text)
+        self.kind = stored.kind
         self._entries.extend(entry for _, entry in found)
 
     def __aiter__(self) -> Self:

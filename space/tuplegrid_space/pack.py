@@ -39,6 +39,8 @@ class Pack(msgspec.Struct, omit_defaults=True):
     readers: list[str] = []
     turn: str = ""
     """The key that keeps the rest of an ordered group waiting for as long as this entry lives."""
+    anchors: str = ""
+    """A job that is cancelled if this entry's lease ends."""
     attempts: int = 0
     failure: Failure | None = None
     strikes: int = 0

@@ -8,10 +8,11 @@ from tuplegrid_space.bucket import Write
 from tuplegrid_space.catalog import Catalog, Station
 from tuplegrid_space.census import Census, Report
 from tuplegrid_space.change import Change
+from tuplegrid_space.holders import is_timed
 from tuplegrid_space.keys import NONE, Key, Phase, State, token_name
 from tuplegrid_space.search import READABLE
 from tuplegrid_space.store import Store
-from tuplegrid_space.tallies import FEEDS, Outcome
+from tuplegrid_space.tallies import CPU_SECONDS, FEEDS, TASKS, Outcome
 
 
 class Verdict(msgspec.Struct, omit_defaults=True):
@@ -58,6 +59,11 @@ class PipelineStatus(msgspec.Struct):
     stages: list[StageStatus]
 
 
+class Usage(msgspec.Struct):
+    tasks: int = 0
+    cpu_seconds: float = 0
+
+
 class SpaceStatus(msgspec.Struct):
     name: str
     at: float
@@ -66,7 +72,9 @@ class SpaceStatus(msgspec.Struct):
     """Readable entries."""
     stranded: dict[str, int]
     """By kind, the entries that were on their way to a stage which no longer takes them."""
-    transactions: int
+    transactions: int = 0
+    usage: dict[str, Usage] = {}
+    """Of the stages that run submitted code, by submitter."""
 
 
 def summarize(space: str, catalog: Catalog, census: Census) -> SpaceStatus:
@@ -74,7 +82,7 @@ def summarize(space: str, catalog: Catalog, census: Census) -> SpaceStatus:
         PipelineStatus(name, route.paused, [_stage(catalog, census, name, each) for each in route.stations])
         for name, route in catalog.pipelines.items()
     ]
-    status = SpaceStatus(space, census.at, pipelines, {}, {}, 0)
+    status = SpaceStatus(space, census.at, pipelines, {}, {})
     for cell, count in census.cells.items():
         kind = token_name(cell.kind)
         if cell.state in READABLE:
@@ -84,6 +92,12 @@ def summarize(space: str, catalog: Catalog, census: Census) -> SpaceStatus:
     status.transactions = sum(
         len(r.holds) for r in census.receipts.values() if r.alive_until > census.at and not r.report
     )
+    status.transactions += sum(is_timed(cell.mark) for cell in census.cells if cell.state == State.HELD)
+    for totals in census.tallies.values():
+        for submitter in (name.removeprefix(TASKS) for name in totals if name.startswith(TASKS)):
+            usage = status.usage.setdefault(submitter, Usage())
+            usage.tasks += int(totals[TASKS + submitter])
+            usage.cpu_seconds += totals.get(CPU_SECONDS + submitter, 0)
     return status
 
 

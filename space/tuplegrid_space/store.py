@@ -63,16 +63,21 @@ class Store:
         return self
 
     async def close(self) -> None:
+        try:
+            await self._retire()
+        finally:
+            for chore in self._chores:
+                chore.cancel()
+            await self._services.aclose()
+
+    async def _retire(self) -> None:
         with suppress(TimeoutError, TuplegridError):
-            async with asyncio.timeout(5):  # past that, upkeep does the rest
+            async with asyncio.timeout(2):  # past that, upkeep does the rest
                 await self.committer.settled()  # a take that was given up on may yet have to be put back
                 while self._chores:
                     await asyncio.wait(self._chores)
                 if self.bucket.link.connected:
                     await self.committer.retire()
-        for chore in self._chores:
-            chore.cancel()
-        await self._services.aclose()
 
     def in_background(self, chore: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
         async def quietly() -> None:

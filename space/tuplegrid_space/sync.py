@@ -14,7 +14,7 @@ import uvloop
 from tuplegrid_space import filing
 from tuplegrid_space.dead import DeadLetter, DeadLetters
 from tuplegrid_space.durations import Duration
-from tuplegrid_space.entry import AnyEntry
+from tuplegrid_space.entry import AnyEntry, Entry
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.job import AsyncJob
 from tuplegrid_space.lease import AsyncLease
@@ -170,6 +170,11 @@ class Transaction(_Operations[AsyncTransaction]):
     commit = _blocking(AsyncTransaction.commit)
     abort = _blocking(AsyncTransaction.abort)
 
+    def submit(self, pipeline: str, entries: AnyEntry | Iterable[AnyEntry]) -> Job:
+        """Feed a pipeline one job, whole, when the transaction commits. It does not wait at the watermark."""
+        in_hand = entries if isinstance(entries, dict | Entry) else list(entries)
+        return Job(self._run(self._inner.submit(pipeline, in_hand)))
+
     @property
     def space(self) -> Space:
         """The space itself, for whatever should not be part of the transaction."""
@@ -235,6 +240,10 @@ class Space(_Operations[AsyncSpace]):
     def notify(self, template: Like[T]) -> Listener[T]:
         """Listen for the matching entries that are written from now on."""
         return Listener(self._run(self._inner.notify(template)))
+
+    def run_async(self, use: Callable[[AsyncSpace], Coroutine[Any, Any, T]]) -> T:
+        """Run a coroutine on the async space behind this one, and wait for it."""
+        return self._run(use(self._inner))
 
     def transaction(self) -> Transaction:
         return Transaction(self._inner.transaction())

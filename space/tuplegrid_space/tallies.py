@@ -35,6 +35,8 @@ BUCKETS = (
     7200,
 )
 """Upper bounds, in seconds, of the two histograms. The tallies hold their indexes, so only append."""
+TASKS, CPU_SECONDS = "tasks:", "cpu_seconds:"
+"""Followed by the name of whoever submitted the code."""
 FEEDS = "feeds:"
 """Followed by a queue's id: how many entries the stage has written to it."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
@@ -14,12 +15,13 @@ from tuplegrid_space.durations import Duration
 from tuplegrid_space.entry import AnyEntry
 from tuplegrid_space.errors import Conflict, Full, Invalid, TuplegridError
 from tuplegrid_space.filing import Drafts
+from tuplegrid_space.holders import holder_id
+from tuplegrid_space.job import AsyncJob
 from tuplegrid_space.keys import Key, State, new_id
 from tuplegrid_space.operations import Operations
 from tuplegrid_space.pack import Put, Stored
 from tuplegrid_space.search import READABLE, TAKEABLE, Match, Search, select
 from tuplegrid_space.template import Like, Template, as_template
-from tuplegrid_space.upkeep import holder_id
 
 if TYPE_CHECKING:
     from tuplegrid_space.space import AsyncSpace
@@ -63,6 +65,13 @@ class AsyncTransaction(Operations):
     async def write_drafts(self, drafts: list[Drafts]) -> None:
         self._check_open()
         self._written += drafts
+
+    async def submit(self, pipeline: str, entries: AnyEntry | Iterable[AnyEntry]) -> AsyncJob:
+        """Feed a pipeline one job, whole, when the transaction commits. It does not wait at the watermark."""
+        feeder = await self.space.feeder(pipeline)
+        for chunk in feeder.inlet.chunks(entries):
+            await self.write_drafts(feeder.inlet.drafts(chunk, feeder.job))
+        return self.space.job(feeder.job)
 
     async def _get(
         self, templates: list[Template[Any]], limit: int, deadline: float, *, take: bool, if_exists: bool

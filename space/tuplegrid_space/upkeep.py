@@ -15,21 +15,12 @@ from tuplegrid_space import filing
 from tuplegrid_space.census import LEASE, Census, read_receipt
 from tuplegrid_space.change import Change
 from tuplegrid_space.errors import Conflict
+from tuplegrid_space.holders import WORKER_HOLD, deadline_of_hold, hold_of, is_timed
 from tuplegrid_space.keys import NONE, Key, State, token_name
 from tuplegrid_space.pack import Failure, Put, Stored
 from tuplegrid_space.store import Store
 
-WORKER_HOLD = "worker"
 _MANIFEST_PAUSE = 3.0
-
-
-def holder_id(client: str, hold: object) -> str:
-    return f"{client}-{hold}"
-
-
-def _hold_of(holder: str) -> str:
-    """A handler's transaction is `<client>-<hold>-<id>`, and lives by the hold of its process."""
-    return "-".join(holder.split("-")[:2])
 
 
 async def tend(
@@ -48,9 +39,13 @@ async def tend(
 
 async def _tend_cell(store: Store, census: Census, cell: Key) -> float:
     match cell.state:
+        case State.HELD if is_timed(cell.mark):
+            if (deadline := deadline_of_hold(cell.mark)) <= census.at:
+                await rewrite(store, cell, _orphaned)
+            return deadline
         case State.HELD:
-            if _hold_of(cell.mark) in census.holds:
-                return census.holds[_hold_of(cell.mark)]
+            if hold_of(cell.mark) in census.holds:
+                return census.holds[hold_of(cell.mark)]
             if await _is_dead(store, cell.mark):
                 await rewrite(store, cell, _orphaned)
             return census.at + 1
@@ -90,6 +85,16 @@ async def rewrite_one(store: Store, stored: Stored, rewriter: Rewriter) -> None:
             await store.commit(Change([stored], puts))
 
 
+async def cancel_job(store: Store, job: str) -> None:
+    async def drop(store: Store, stored: Stored) -> list[Put] | None:
+        if stored.key.state != State.MANIFEST:
+            return []
+        await store.expand(stored)  # it may hold other jobs' entries too
+        return None
+
+    await rewrite(store, Key(job=job), drop)
+
+
 async def refiled(store: Store, stored: Stored) -> list[Put]:
     return filing.refile(store.catalog, stored, await store.entries(stored), store.now())
 
@@ -97,6 +102,8 @@ async def refiled(store: Store, stored: Stored) -> list[Put]:
 async def _timed_out(store: Store, stored: Stored) -> list[Put]:
     now = store.now()
     if stored.pack.expired(now):
+        if stored.pack.anchors:
+            await cancel_job(store, stored.pack.anchors)
         return []
     put = filing.freed(filing.whole(stored), now)
     return [put._replace(new=put.key.state != stored.key.state and not stored.pack.failure)]
@@ -129,7 +136,7 @@ async def _is_dead(store: Store, holder: str) -> bool:
     now = store.now()
     receipt = read_receipt(await store.bucket.last(f"r.{holder.partition('-')[0]}"))
     # After an outage every holder looks late, so each gets a whole lease to be heard from.
-    return _hold_of(holder) not in receipt.holds or (
+    return hold_of(holder) not in receipt.holds or (
         receipt.alive_until < now and store.bucket.link.steady_for > LEASE
     )
 

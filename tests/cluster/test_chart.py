@@ -30,7 +30,8 @@ def test_an_external_nats_with_tls_serves_a_second_namespace(second, installed, 
     host = f"external.{second.namespace}.svc"
     subprocess.run(
         f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=external -days 1"
-        f" -addext subjectAltName=DNS:{host} -addext keyUsage=keyCertSign,digitalSignature -keyout tls.key -out ca.crt".split(),
+        f" -addext subjectAltName=DNS:{host}"
+        " -addext keyUsage=keyCertSign,digitalSignature -keyout tls.key -out ca.crt".split(),
         cwd=tmp_path,
         check=True,
         capture_output=True,

@@ -95,7 +95,9 @@ def test_four_long_entries_keep_four_pods_and_outlast_a_restart_a_scale_down_and
     generation = cluster.get("deployment", "long-s0")["metadata"]["generation"]
     cluster.restart_operator()
     cluster.ready("long", stage, watermarks={"high": 50})  # which only a running operator can answer
-    assert cluster.get("deployment", "long-s0")["metadata"]["generation"] == generation
+    assert cluster.get("deployment", "long-s0")["metadata"]["generation"] == generation, cluster.kubectl(
+        "events", "--for=deployment/long-s0"
+    ) + cluster.kubectl("events", "--for=pipeline/long")
 
     cluster.ready("long", stage | {"scale": {"max": 2}, "params": {"new": "revision"}})
     until(

@@ -51,19 +51,19 @@ async def serve(assignment: Assignment) -> None:
     for stop in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, None)
 
-    async def space_is_lost() -> None:
-        """It may have been deleted together with this worker's namespace, which must not wait for it."""
-        await asyncio.sleep(_HAND_BACK_SECONDS)
-        while store.committer.silent_for < _LOST_AFTER_SECONDS:
-            await asyncio.sleep(1)
+    async def patience_ends() -> None:
+        """The space may have gone together with this worker's namespace, whose deletion must not hang."""
+        await asyncio.sleep(1)
+        while not worker.is_idle and store.committer.silent_for < _LOST_AFTER_SECONDS:
+            await asyncio.sleep(0.2)
 
     async def stop_when_told(deadline: asyncio.Timeout) -> None:
         """The first signal drains. A second, or the end of the grace period, hands back what is running."""
         await signals.get()
         worker.drain()
         grace = float(os.environ.get("TUPLEGRID_GRACE", 1e9))
-        await first_of(signals.get(), asyncio.sleep(grace - _HAND_BACK_SECONDS - 1), space_is_lost())
-        deadline.reschedule(asyncio.get_running_loop().time() + _HAND_BACK_SECONDS)
+        await first_of(signals.get(), asyncio.sleep(grace - _HAND_BACK_SECONDS - 1), patience_ends())
+        deadline.reschedule(asyncio.get_running_loop().time() + (1 if worker.is_idle else _HAND_BACK_SECONDS))
         await worker.abandon()
 
     async with asyncio.timeout(None) as deadline:
@@ -84,7 +84,7 @@ def main() -> int:
         log.error("%s", error)
         return 2 if isinstance(error, Invalid) else 3
     except TimeoutError:
-        log.error("stopped without reaching the space; its entries come back when its lease ends")
+        log.error("stopped without reaching the space; whatever it held comes back when its lease ends")
         return 3
     return 0
 

@@ -144,10 +144,11 @@ def transaction_of(keywords: dict[str, Context]) -> Any:
     return next((vars(context).get("space") for context in keywords.values()), None)
 
 
-def success(outputs: Outputs, change: Any) -> Detail | None:
-    if change is None and not any(outputs.schemas):
+def success(outputs: Outputs, keywords: dict[str, Context], change: Any) -> Detail | None:
+    tallies = next(iter(keywords.values())).tallies if keywords else None
+    if change is None and not tallies and not any(outputs.schemas):
         return None
-    detail = Detail(schemas=outputs.schemas)
+    detail = Detail(schemas=outputs.schemas, tallies=tallies or {})
     if change is not None:
         detail.change = msgspec.Raw(msgspec.json.encode(change))
     return detail

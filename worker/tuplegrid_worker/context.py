@@ -37,6 +37,8 @@ class Context:
     params: dict[str, Any] = field(default_factory=dict)
     stage: str = ""
     job: str | None = None
+    tallies: dict[str, float] = field(default_factory=dict, repr=False)
+    """Amounts to add to the stage's running totals when the entry commits."""
     open_space: Callable[[], Any] = field(default=_no_space, repr=False)
 
     @cached_property

@@ -10,7 +10,7 @@ import traceback
 import types
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tuplegrid_space.entry import Entry
@@ -32,8 +32,19 @@ def load(stage: Stage) -> Handler:
         from tuplegrid_worker.command import Command
 
         return Handler(Command(stage.command), dict, is_async=False, context_parameter="context")
+    if stage.execute:
+        from tuplegrid_worker import compute
+
+        compute.limit_memory(stage.execute)
+        return Handler(compute.run_call, dict, is_async=False, context_parameter="context")
     assert stage.handler
-    handler = _inspect(stage.handler, _import(stage.handler), batch=bool(stage.batch))
+    owner, function = _import(stage.handler)
+    handler = _inspect(stage.handler, function, batch=bool(stage.batch))
+    if isinstance(owner, type) and issubclass(owner, Entry):  # a method, which a subclass may override
+        method = function.__name__
+        handler = replace(
+            handler, function=lambda entry, **more: getattr(entry, method)(**more), entry_class=owner
+        )
     if (
         handler.entry_class is not dict
         and stage.take
@@ -43,7 +54,8 @@ def load(stage: Stage) -> Handler:
     return handler
 
 
-def _import(reference: str) -> Any:
+def _import(reference: str) -> tuple[Any, Any]:
+    """The function, after the module or class that it is in."""
     module_name, _, path = reference.partition(":")
     try:
         found: Any = importlib.import_module(module_name)
@@ -64,8 +76,8 @@ def _import(reference: str) -> Any:
             raise Invalid(
                 f"cannot import {reference}: {getattr(found, '__file__', found)} has no {name!r}; {fix}"
             )
-        found = getattr(found, name)
-    return found
+        owner, found = found, getattr(found, name)
+    return owner, found
 
 
 def _inspect(reference: str, function: Any, batch: bool) -> Handler:

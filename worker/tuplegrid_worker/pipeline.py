@@ -19,6 +19,9 @@ KindName = Annotated[str, Meta(min_length=1, max_length=200)]
 Image = Annotated[str, Meta(pattern=r"^\S+$", max_length=512)]
 Free = dict[str, Any]
 
+CALL_KIND = "Call"
+"""What a GridExecutor writes, and a stage with `execute` takes."""
+
 
 def to_seconds(duration: str) -> float:
     return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(r"([0-9.]+)(ms|s|m|h)", duration))
@@ -82,6 +85,17 @@ class Scale(_Model):
     ] = False
 
 
+class Execute(_Model):
+    memory: Annotated[
+        str,
+        doc(
+            "The most that one slot may allocate, such as 512Mi or 4Gi.",
+            pattern=r"^[1-9][0-9]*[MG]i$",
+            max_length=9,
+        ),
+    ] = "4Gi"
+
+
 class Stage(_Model):
     name: Annotated[Name, doc("Up to 63 lower-case letters, digits and '-'; unique in the pipeline.")]
     handler: Annotated[
@@ -92,6 +106,12 @@ class Stage(_Model):
         Annotated[list[str], Meta(min_length=1)] | None,
         doc(
             "In place of a handler, a program and its arguments. It exchanges JSON lines on stdin and stdout."
+        ),
+    ] = None
+    execute: Annotated[
+        Execute | None,
+        doc(
+            "In place of a handler, run whatever code a GridExecutor submits. `timeout` is then 1h by default."
         ),
     ] = None
     take: Annotated[Take | None, doc("The entries to process. By default, what the stage before writes.")] = (

@@ -7,7 +7,7 @@ import msgspec
 from tuplegrid_space.catalog import Queue, Route, Station
 from tuplegrid_space.outlet import Outlet, input_kind
 from tuplegrid_space.template import matches, parse_where
-from tuplegrid_worker.pipeline import Pipeline, Scale, Stage
+from tuplegrid_worker.pipeline import CALL_KIND, Pipeline, Scale, Stage, Take, Write
 
 ASSIGNMENT_VARIABLE = "TUPLEGRID_STAGE"
 
@@ -27,7 +27,7 @@ class Assignment(msgspec.Struct, omit_defaults=True):
 
 
 def assignments(pipeline: Pipeline) -> list[Assignment]:
-    stages, planned = pipeline.spec.stages, []
+    stages, planned = [_completed(stage) for stage in pipeline.spec.stages], []
     handed_on = Queue((input_kind(pipeline.name),))
     for stage, following in zip(stages, [*stages[1:], None], strict=True):
         queue = Queue((stage.take.kind,), parse_where(stage.take.where)) if stage.take else handed_on
@@ -47,6 +47,15 @@ def assignments(pipeline: Pipeline) -> list[Assignment]:
         queue = Queue(queue.kinds, queue.where, stage.order_by or "")
         planned.append(Assignment(pipeline.space, pipeline.name, essentials, queue, outlet))
     return planned
+
+
+def _completed(stage: Stage) -> Stage:
+    if not stage.execute:
+        return stage
+    take, timeout = stage.take or Take(kind=CALL_KIND), stage.timeout or "1h"
+    return msgspec.structs.replace(
+        stage, take=take, write=Write(kind=f"{CALL_KIND}/outcome"), timeout=timeout
+    )
 
 
 def _own_kind(pipeline: str, stage: Stage) -> str:

@@ -58,6 +58,7 @@ class Detail(msgspec.Struct, omit_defaults=True):
     """For each output, its schema if it keeps its own kind."""
     change: msgspec.Raw = msgspec.Raw()
     """What the handler did through its context."""
+    tallies: dict[str, float] = {}
     slots: int = 0
     is_async: bool = False
 

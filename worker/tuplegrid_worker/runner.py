@@ -120,7 +120,9 @@ class Runner:
             outputs.add_result(caller.handler.function(argument, **keywords))
             caller.refuse_endless_loop(items, outputs)
             transaction = keywords and calls.transaction_of(keywords)
-            return outputs.encoded, calls.success(outputs, transaction.prepare() if transaction else None)
+            return outputs.encoded, calls.success(
+                outputs, keywords, transaction.prepare() if transaction else None
+            )
         except BaseException as error:
             if transaction := calls.transaction_of(keywords):
                 transaction.abort()
@@ -164,7 +166,7 @@ class Runner:
             caller.refuse_endless_loop(items, outputs)
             transaction = keywords and calls.transaction_of(keywords)
             return outputs.encoded, calls.success(
-                outputs, await transaction.prepare() if transaction else None
+                outputs, keywords, await transaction.prepare() if transaction else None
             )
         except BaseException as error:
             if transaction := calls.transaction_of(keywords):

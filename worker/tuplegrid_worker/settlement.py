@@ -13,6 +13,7 @@ from tuplegrid_space import filing, tallies
 from tuplegrid_space.change import Change
 from tuplegrid_space.entry import Schema
 from tuplegrid_space.filing import Drafts
+from tuplegrid_space.keys import NONE
 from tuplegrid_space.pack import Failure, Put, Stored
 from tuplegrid_space.tallies import Outcome
 from tuplegrid_worker.plan import Assignment
@@ -79,10 +80,13 @@ class Settlement:
         self.change.drafts.append(Drafts(schema, outputs, self._job, onward=self._assignment.outlet.onward))
 
     def _succeeded(self, outputs: list[msgspec.Raw], detail: Detail) -> list[msgspec.Raw]:
+        for name, amount in detail.tallies.items():
+            self._tally[name] += amount
         if detail.change:
             through_context = decode_change(detail.change)
             for drafts in through_context.drafts:
-                drafts.job, drafts.aside = self._job, True
+                if drafts.job == NONE:
+                    drafts.job, drafts.aside = self._job, True
             self.change.extend(through_context)
         plain = []
         for schema, run in groupby(zip(detail.schemas, outputs, strict=True), lambda pair: pair[0]):

@@ -103,8 +103,10 @@ def _watermark_problems(path: FieldPath, watermarks: Watermarks | None) -> Itera
 
 def _stage_problems(path: FieldPath, stage: Stage) -> Iterator[BadSpec]:
     yield from _watermark_problems((*path, "watermarks"), stage.watermarks)
-    if bool(stage.handler) == bool(stage.command):
-        yield BadSpec((*path, "handler"), "a stage needs either a handler (module:function) or a command")
+    if [stage.handler, stage.command, stage.execute].count(None) != 2:
+        yield BadSpec(
+            (*path, "handler"), "a stage needs either a handler (module:function), a command or `execute`"
+        )
     if stage.scale.min > stage.scale.max:
         yield BadSpec(
             (*path, "scale", "min"), f"min ({stage.scale.min}) is above max ({stage.scale.max}); raise max"

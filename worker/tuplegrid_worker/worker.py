@@ -15,11 +15,12 @@ from tuplegrid_space.census import Census, Report
 from tuplegrid_space.change import Change
 from tuplegrid_space.feed import Feed
 from tuplegrid_space.gate import Gate
+from tuplegrid_space.holders import WORKER_HOLD, holder_id
 from tuplegrid_space.keys import Key, Phase, State, token_name
 from tuplegrid_space.pack import Stored
 from tuplegrid_space.store import Store
 from tuplegrid_space.tasks import wait_for
-from tuplegrid_space.upkeep import WORKER_HOLD, holder_id, tend
+from tuplegrid_space.upkeep import tend
 from tuplegrid_worker.crew import Crew, Launch, launch_process
 from tuplegrid_worker.intake import Intake
 from tuplegrid_worker.pace import Pace
@@ -66,6 +67,10 @@ class Worker:
         self._intake.closed = True
         self._store.committer.announce()
         self._wake.set()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._chores
 
     async def abandon(self) -> None:
         """Stop the handlers too. Their entries go back without losing an attempt."""

@@ -72,6 +72,17 @@ versions:
                     items:
                       type: string
                     minItems: 1
+                  execute:
+                    type: object
+                    properties:
+                      memory:
+                        description: The most that one slot may allocate, such as 512Mi or 4Gi.
+                        type: string
+                        maxLength: 9
+                        pattern: ^[1-9][0-9]*[MG]i$
+                        default: 4Gi
+                    description: In place of a handler, run whatever code a GridExecutor submits. `timeout` is then
+                      1h by default.
                   take:
                     type: object
                     properties:
@@ -227,8 +238,8 @@ versions:
                 required:
                 - name
                 x-kubernetes-validations:
-                - rule: has(self.handler) != has(self.command)
-                  message: a stage needs either a handler (module:function) or a command
+                - rule: '[has(self.handler), has(self.command), has(self.execute)].exists_one(given, given)'
+                  message: a stage needs either a handler (module:function), a command or `execute`
                 - rule: '!has(self.timeout) || self.timeout.matches(''[1-9]'')'
                   message: a timeout must be above zero; leave it out to have none
                 - rule: '!has(self.take) || !has(self.write) || (has(self.write.kind) ? self.write.kind != self.take.kind

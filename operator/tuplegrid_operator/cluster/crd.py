@@ -24,8 +24,8 @@ _RULES = {
     "Scale": [_rule("self.min <= self.max", "min is above max; raise max")],
     "Stage": [
         _rule(
-            "has(self.handler) != has(self.command)",
-            "a stage needs either a handler (module:function) or a command",
+            "[has(self.handler), has(self.command), has(self.execute)].exists_one(given, given)",
+            "a stage needs either a handler (module:function), a command or `execute`",
         ),
         _rule(
             "!has(self.timeout) || self.timeout.matches('[1-9]')",

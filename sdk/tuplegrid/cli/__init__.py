@@ -9,14 +9,14 @@ from typing import Annotated
 
 import typer
 
-from tuplegrid.cli import dead, pipelines, spaces
+from tuplegrid.cli import dead, entries, pipelines, spaces
 from tuplegrid.cli.terminal import LogHandler, say
 from tuplegrid_space.errors import Invalid, TuplegridError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for commands in (pipelines.app, spaces.app):
+for commands in (pipelines.app, spaces.app, entries.app):
     app.add_typer(commands)
 app.add_typer(dead.app, name="dead")
 

@@ -37,6 +37,10 @@ def render(spaces: Sequence[SpaceStatus], footer: str = "") -> RenderableType:
                 table,
                 *(Text(printable(r), "yellow") for s in pipeline.stages for r in _remarks(s, space.at)),
             ]
+        for submitter, usage in space.usage.items():
+            parts.append(
+                Text(printable(f"{submitter}: {usage.tasks:,} tasks, {usage.cpu_seconds:,.1f} CPU seconds"))
+            )
         if not space.pipelines:
             parts.append(Text(f"{space.name}: no pipeline, {sum(space.kinds.values()):,} entries"))
         parts += [

@@ -21,7 +21,6 @@ from tuplegrid.server.state import DEFAULT_ROOT, StateFolder
 from tuplegrid.transfer import Transfer, check_source
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.feeder import Inlet
-from tuplegrid_space.service.app import serving
 from tuplegrid_space.service.keeper import Keeper
 from tuplegrid_space.space import AsyncSpace
 from tuplegrid_worker.plan import route
@@ -144,18 +143,17 @@ def server_(
 ) -> None:
     """Run the embedded NATS and the space service. The first line on stdout is the URL to connect to."""
 
-    async def serve(url: str | None) -> None:
+    async def serve(url: str | None, folder: StateFolder | None) -> None:
         with running.Interrupts() as interrupts:
-            async with serving(Keeper(url), listen) as address:
+            async with running.service(Keeper(url), listen, folder):
                 if url:
                     show(url)
-                say(f"metrics: {address}/metrics")
                 await interrupts.next()
 
     if external:
-        return uvloop.run(serve(None))
+        return uvloop.run(serve(None, None))
     with StateFolder(state or DEFAULT_ROOT / "_server") as folder, EmbeddedServer(folder) as embedded:
-        return uvloop.run(serve(embedded.url))
+        return uvloop.run(serve(embedded.url, folder))
 
 
 @app.command()

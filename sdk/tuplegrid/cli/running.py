@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 import signal
+import sys
 import time
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
+from urllib.parse import quote
 
 from tuplegrid.cli import display
 from tuplegrid.cli.terminal import say, show
@@ -26,6 +30,7 @@ from tuplegrid_space.space import AsyncSpace
 from tuplegrid_space.store import Store
 from tuplegrid_space.tasks import first_of
 
+_TOKEN_VARIABLE = "TUPLEGRID_TOKEN"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -58,6 +63,24 @@ class Interrupts:
         self.last = await self._received.get()
 
 
+@asynccontextmanager
+async def service(keeper: Keeper, listen: str, state: StateFolder | None) -> AsyncIterator[None]:
+    token, kept_in = os.environ.get(_TOKEN_VARIABLE), _TOKEN_VARIABLE
+    if not token and state:
+        token, kept_in = state.secret("token"), str(state.path / "token")
+    if not token:
+        raise Invalid(f"the HTTP API needs a token; set {_TOKEN_VARIABLE} to a long random one")
+    async with serving(keeper, listen, token) as address:
+        # A terminal gets a link that works; a log must not get the token.
+        say(
+            f"dashboard: {address}/#{quote(token)}"
+            if sys.stderr.isatty()
+            else f"dashboard: {address}/ (token in {kept_in})"
+        )
+        say(f"metrics: {address}/metrics")
+        yield
+
+
 async def run(
     loaded: PipelineFile, state: StateFolder, server: str | None, listen: str, files: Files | None
 ) -> int:
@@ -80,8 +103,7 @@ async def run(
             )
         grid = LocalGrid(space.store, url, pipeline, loaded.folder, say)
         await grid.scaler.register()
-        address = await stack.enter_async_context(serving(Keeper(url, only=pipeline.space), listen))
-        say(f"metrics: {address}/metrics")
+        await stack.enter_async_context(service(Keeper(url, only=pipeline.space), listen, state))
         if not pipeline.spec.paused:
             grid.warm_up()
         stack.push_async_callback(_stop, grid, interrupts)

@@ -5,17 +5,26 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from tuplegrid_space import limits
 from tuplegrid_space.errors import Invalid
+from tuplegrid_space.service import http, openapi
 from tuplegrid_space.service.keeper import Keeper
 from tuplegrid_space.service.metrics import Metrics
 from tuplegrid_space.status import SpaceStatus, observe
 
+_PAGE = Path(__file__).with_name("page")
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
 
-def application(keeper: Keeper) -> web.Application:
+
+def application(keeper: Keeper, token: str) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -35,17 +44,26 @@ def application(keeper: Keeper) -> web.Application:
         body = Metrics([status for status in seen if isinstance(status, SpaceStatus)]).render()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    app = web.Application()
+    async def description(_: web.Request) -> web.Response:
+        return web.json_response(openapi.describe())
+
+    async def page(request: web.Request) -> web.FileResponse:
+        return web.FileResponse(_PAGE / (request.path.lstrip("/") or "index.html"), headers=_PAGE_HEADERS)
+
+    app = web.Application(client_max_size=limits.REQUEST_SIZE.most)
+    app.add_routes(http.routes(keeper, token))
+    app.add_routes([web.get(path, page) for path in ("/", "/page.js", "/page.css")])
+    app.add_routes([web.get("/openapi.json", description)])
     app.add_routes([web.get("/healthz", health), web.get("/readyz", readiness), web.get("/metrics", metrics)])
     return app
 
 
 @asynccontextmanager
-async def serving(keeper: Keeper, listen: str) -> AsyncIterator[str]:
+async def serving(keeper: Keeper, listen: str, token: str) -> AsyncIterator[str]:
     """Yields the service's address. `listen` is HOST:PORT, where port 0 picks a free one."""
     host, _, port = listen.rpartition(":")
     runner = web.AppRunner(
-        application(keeper), access_log=None, shutdown_timeout=0.5, handler_cancellation=True
+        application(keeper, token), access_log=None, shutdown_timeout=0.5, handler_cancellation=True
     )
     await runner.setup()
     keeping = asyncio.create_task(keeper.run())
