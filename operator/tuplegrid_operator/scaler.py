@@ -42,7 +42,7 @@ class Scaler:
 
     async def decide(self, replicas: Mapping[str, int]) -> dict[str, Verdict]:
         """Raises Unavailable if the space cannot be observed, in which case nothing should change."""
-        census = await self._store.census()
+        census = await self._store.census(exact=True)
         await self.register()
         self.status = summarize(self._store.bucket.space, self._store.catalog, census)
         self.stages = {

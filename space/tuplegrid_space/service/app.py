@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from tuplegrid_space import limits
@@ -22,6 +24,11 @@ _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
 }
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a request that is not HTTP with its bytes, which may hold the token."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def application(keeper: Keeper, token: str) -> web.Application:
@@ -61,6 +68,7 @@ def application(keeper: Keeper, token: str) -> web.Application:
 @asynccontextmanager
 async def serving(keeper: Keeper, listen: str, token: str) -> AsyncIterator[str]:
     """Yields the service's address. `listen` is HOST:PORT, where port 0 picks a free one."""
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     host, _, port = listen.rpartition(":")
     runner = web.AppRunner(
         application(keeper, token), access_log=None, shutdown_timeout=0.5, handler_cancellation=True
