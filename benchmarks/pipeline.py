@@ -170,6 +170,10 @@ def memory():
         report(f"peak memory of {role}: {small:.0f} MiB, then {large:.0f} MiB", large / small, unit="x")
 
 
+def resident(processes, measure):
+    return sum(getattr(each.memory_full_info(), measure) for each in processes) / 2**20
+
+
 def idle():
     for handler in ("same", "same_async"):
         with serving({"handler": f"stages:{handler}"}) as (space, run):
@@ -186,11 +190,8 @@ def idle():
                 10 * (sum(sum(each.cpu_times()[:2]) for each in worker) - before),
                 unit="%",
             )
-            report(
-                "    resident memory of all its processes",
-                sum(each.memory_info().rss for each in worker) / 2**20,
-                unit="MiB",
-            )
+            report("    resident memory, summed over its processes", resident(worker, "rss"), unit="MiB")
+            report("    with shared pages apportioned (PSS)", resident(worker, "pss"), unit="MiB")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,16 @@ def double(n):
     return 2 * n
 
 
+class Refusal(Exception):
+    def __init__(self, code, reason):
+        super().__init__(f"{code}: {reason}")
+        self.code = code
+
+
+def refuse():
+    raise Refusal(4, "no")
+
+
 def fail(message):
     raise KeyError(message)
 
@@ -72,6 +82,8 @@ def test_a_remote_exception_comes_back_with_its_traceback(compute):
     with GridExecutor(compute) as pool:
         error = pool.submit(fail, "lost").exception()
         assert (type(error), error.args) == (KeyError, ("lost",))
+        refusal = pool.submit(refuse).exception()
+        assert (type(refusal), str(refusal), refusal.code) == (Refusal, "4: no", 4)
         assert "in fail" in str(error.__cause__)
         assert "cannot pickle" in str(pool.submit(lambda: (n for n in ())).exception())
         assert "cannot pickle" in str(pool.submit(list, (n for n in ())).exception())

@@ -63,6 +63,8 @@ def test_single_columns_long_lines_exact_numbers_and_named_encodings(tmp_path):
         ('[{"a": 1},\n{"a"', "line 2: this is not one valid JSON array"),
         ("a,b\n1,2\n3,4\n1,2,3", "line 4: this row has 3 cells and the header has 2"),
         ('a,b\n1,2\n"3,4\n5,6', "line 3: a quote is out of place"),
+        ('{"a": NaN}', "line 1: .*no NaN or Infinity; write null"),
+        ("# Exported today\nurl\na", "line 1: this could be a comment"),
         ("a,a\n1,2", "line 1: two columns are named 'a'"),
         ("a,,c\n1,2,3", "line 2: column 2 has a value and no name"),
         ("http://a\nhttp://b", "line 1: this looks like data"),

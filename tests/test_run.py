@@ -10,8 +10,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support import ROOT, TESTS, is_gone, numbers, sorted_numbers, until
-from tuplegrid import Space
+from support import ROOT, TESTS, document, is_gone, numbers, sorted_numbers, until
+from tuplegrid import JobFailed, Space
 from tuplegrid.testing import run_pipeline
 
 RUN = "run pipeline.yaml --input in.jsonl --output out.jsonl"
@@ -214,6 +214,8 @@ def test_run_uses_a_server_that_is_named(shell):
         ({"handler": "needs_two"}, "annotated tuplegrid.Context"),
         ({"handler": "batched"}, "needs `batch`"),
         ({"handler": "describe", "take": {"kind": "Doc", "where": {"stat": 1}}}, "Doc has no field 'stat'"),
+        ({"handler": "typed", "take": {"kind": "Item"}}, "always returns Item, so the stage takes exactly"),
+        ({"handler": "typed", "write": {"set": {"cod": "a"}}}, "Item has no field 'cod'"),
         ({"handler": "same", "concurency": 2}, "did you mean 'concurrency'"),
     ],
 )
@@ -244,6 +246,30 @@ def test_a_users_test_gets_the_results_or_the_handlers_own_exception(shell, monk
     with pytest.raises(ValueError, match="told to fail") as failure:
         run_pipeline(shell.folder / "pipeline.yaml", [{"n": 0, "fail": 1}])
     assert failure.traceback[-1].path == TESTS / "handlers.py"
+
+
+def test_a_users_tests_can_run_pipelines_whose_modules_share_a_name(tmp_path):
+    for name in "xy":
+        (folder := tmp_path / name).mkdir()
+        (folder / "namesake.py").write_text(
+            f"import time\ndef f(e): time.sleep(e['s']); return dict(by={name!r})"
+        )
+        (folder / "p.yaml").write_text(json.dumps(document([{"handler": "namesake:f", "timeout": "2s"}])))
+        assert run_pipeline(folder / "p.yaml", [{"s": 0}]) == [{"by": name}]
+    with pytest.raises(JobFailed, match="timeout of 2 s"):
+        run_pipeline(folder / "p.yaml", [{"s": 60}])
+
+
+def test_an_output_that_cannot_be_written_is_reported_and_the_run_resumes(shell):
+    shell.pipeline({"handler": "same"})
+    shell.input(numbers(3))
+    assert "is the Pipeline" in shell(RUN.replace("out.jsonl", "pipeline.yaml"), 2).stderr
+    assert "No space left" in shell(RUN.replace("out.jsonl", "/dev/full"), 2).stderr
+    piped = shell.start(RUN.replace("out.jsonl", "-"), stdout=subprocess.PIPE)
+    piped.stdout.close()
+    assert piped.wait() == 141
+    assert "resuming" in shell(RUN).stderr
+    assert sorted_numbers(shell.output()) == [0, 1, 2]
 
 
 def test_the_crawl_example_makes_an_index_that_can_be_searched(tmp_path, monkeypatch, capfd):

@@ -76,6 +76,7 @@ def test_templates_match_subtypes_predicates_none_and_dates(space):
         (lambda s: s.take(Doc.where(n="1"), timeout=None), "no Doc can have that n"),
         (lambda s: s.take(Doc(n=1)), "expected a template"),
         (lambda s: s.write({"n": 1}), "pass kind="),
+        (lambda s: s.write(Doc(n="1")), "does not fit Doc"),
         (lambda s: s.write(Doc(n=1), lease=-1), "lease must be"),
         (lambda s: s.write_many([Doc(n=1), 7]), "not int"),
         (lambda s: s.write({"it": object()}, kind="A"), "cannot be serialised"),

@@ -5,8 +5,9 @@ from itertools import pairwise
 import pytest
 
 from handlers import Doc, Item, Pdf
-from support import leftovers, numbers, sorted_numbers, until
+from support import leftovers, numbers, sorted_numbers, store_of, until
 from tuplegrid import AsyncSpace, Full, Invalid, JobFailed, Template
+from tuplegrid_space.sweeper import Sweeper
 
 
 def test_sync_async_filtering_and_generator_handlers_chain(grid):
@@ -256,7 +257,8 @@ def test_an_ordered_group_runs_one_at_a_time_in_order_through_retries_and_crashe
     assert sorted_numbers(job.results(timeout=60)) == list(range(200))
     for group in range(5):
         assert all(a <= b for a, b in pairwise(call["n"] for call in grid.calls() if call["n"] % 5 == group))
-    until(lambda: leftovers(grid.space) == [])
+    sweeper = Sweeper(store_of(grid.space))  # the kill may have come between a commit and its purge
+    until(lambda: grid.space._run(sweeper.sweep()) or leftovers(grid.space) == [])
 
 
 def test_ordered_groups_run_in_parallel(grid):

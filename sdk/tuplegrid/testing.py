@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import pkgutil
 import sys
 import tempfile
 import threading
@@ -90,8 +91,30 @@ def run_pipeline(file: str | Path, entries: Iterable[AnyEntry], *, timeout: floa
         if os.environ.get(name) != value
     }
     # A thread of its own, so that an async test can call this too.
-    with local_server() as url, mock.patch.dict(os.environ, variables), ThreadPoolExecutor(1) as thread:
+    with (
+        local_server() as url,
+        mock.patch.dict(os.environ, variables),
+        _importing_from(loaded.folder),
+        ThreadPoolExecutor(1) as thread,
+    ):
         return thread.submit(asyncio.run, _run(loaded, inputs, url, timeout)).result()
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Another pipeline's `handlers.py`, imported by an earlier test, must not stand in for this one's."""
+    own = {module.name for module in pkgutil.iter_modules([str(folder)])} - {"__main__", "conftest"}
+    namesakes = {
+        name: sys.modules.pop(name)
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in own
+        and not Path(module.__file__ or folder).resolve().is_relative_to(folder.resolve())
+    }
+    try:
+        with mock.patch.object(sys, "path", [str(folder), *sys.path]):
+            yield
+    finally:
+        sys.modules.update(namesakes)
 
 
 class _RunnerThread:
@@ -120,6 +143,8 @@ class _RunnerThread:
 
 async def _run(loaded: PipelineFile, inputs: list[AnyEntry], url: str, timeout: float | None) -> list[Any]:
     pipeline, loop = loaded.pipeline, asyncio.get_running_loop()
+    for stage in pipeline.spec.stages:
+        stage.retry.attempts = 1
     failures: asyncio.Queue[BaseException] = asyncio.Queue()
     results: list[Any] = []
 
@@ -149,9 +174,13 @@ async def _run(loaded: PipelineFile, inputs: list[AnyEntry], url: str, timeout: 
         try:
             async with asyncio.timeout(timeout):
                 await first_of(fail(), collect(), *(worker.run() for worker in workers))
-        except Exception:
-            if failures.empty():
-                raise
+        except TimeoutError:
+            left = {
+                stage.name: stage.depth for stage in (await space.status()).pipelines[0].stages if stage.depth
+            }
+            failures.put_nowait(TimeoutError(f"after {timeout} s, these stages still had entries: {left}"))
+        except Exception as error:
+            failures.put_nowait(error)
     if not failures.empty():
         raise failures.get_nowait()
     return results

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import logging
 import queue
 import threading
 from collections.abc import AsyncIterator, Sequence
@@ -22,6 +23,8 @@ from tuplegrid_space.errors import Invalid
 from tuplegrid_space.feeder import CHUNK_ENTRIES, Inlet, Input
 from tuplegrid_space.keys import Key, Phase, new_id
 from tuplegrid_space.space import AsyncSpace
+
+log = logging.getLogger("tuplegrid")
 
 _START_OVER = "or add --fresh to discard that run and start over"
 
@@ -136,8 +139,11 @@ class Transfer:
                 await feeder.feed(chunk, checkpoint=self._note_fed)
         self._same_input.set()
         self.fed.complete = True
-        if self._superseded and self._superseded.digest == self.fed.digest:
-            await self._space.dead.drop(job=self._superseded.job)  # the same entries are now being tried anew
+        last = self._superseded
+        if last and last.digest == self.fed.digest and (dropped := await self._space.dead.drop(job=last.job)):
+            log.info(
+                "dropped the last run's %d dead letter(s), since the same input is being run anew", dropped
+            )
         await self._save(self.fed)
         self._all_fed.set()
 

@@ -29,7 +29,6 @@ class Schema(msgspec.Struct, frozen=True, omit_defaults=True):
 _classes: dict[str, type[Entry]] = {}
 
 
-@dataclass_transform(kw_only_default=True, field_specifiers=(msgspec.field,))
 class _EntryMeta(msgspec.StructMeta):
     def __new__(
         mcls,
@@ -58,6 +57,7 @@ class _EntryMeta(msgspec.StructMeta):
         return cls  # type: ignore[no-any-return]
 
 
+@dataclass_transform(kw_only_default=True, field_specifiers=(msgspec.field,))
 class Entry(msgspec.Struct, metaclass=_EntryMeta):
     """A typed entry. Its kind is the class's name, unless `kind=` gives another.
 

@@ -13,7 +13,7 @@ import msgspec
 from tuplegrid_space import limits
 from tuplegrid_space.catalog import Catalog, Layout
 from tuplegrid_space.durations import Duration, seconds
-from tuplegrid_space.entry import Entry, Fields, Schema, check_kind, encode, fields_of
+from tuplegrid_space.entry import Entry, Fields, Schema, check_kind, decode, encode, fields_of
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.keys import NONE, Key, Phase, State, digest, name_token, new_id, value_token
 from tuplegrid_space.pack import Failure, Pack, Put, Stored
@@ -49,6 +49,10 @@ def draft(entries: Iterable[Any], kind: str | None, lease: Duration | None, dela
         encoded = [encode(entry) for entry in islice(run, limits.COMMIT_ENTRIES.most + 1)]
         limits.COMMIT_ENTRIES.check(len(encoded))
         if issubclass(cls, Entry):
+            for (
+                entry
+            ) in encoded:  # a struct's constructor checks no types, and a bad one would fail every reader
+                decode(entry, cls)
             drafts.append(Drafts(cls.__schema__, encoded, **options))
         elif kind is None:
             raise Invalid("a dict has no kind of its own: pass kind='Name', or write an Entry")

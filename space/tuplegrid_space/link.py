@@ -84,7 +84,9 @@ class Link:
             )
         except (nats.errors.Error, OSError) as error:
             cause = self._last_error or error
-            raise Unavailable(f"cannot connect to {self.address}: {cause or 'no answer'}") from None
+            raise Unavailable(
+                f"cannot connect to {self.address}: {str(cause) or 'no NATS server answers there'}"
+            ) from None
         self._client.options["max_reconnect_attempts"] = -1  # only the first connection may give up
         if problem := too_old(self._client._server_info["version"]):
             await self.close()

@@ -19,10 +19,10 @@ class Outlet(msgspec.Struct, omit_defaults=True):
 
     def schema_of(self, entry: object) -> Schema | None:
         """The entry's own, if it keeps its kind."""
-        if not isinstance(entry, Entry):
-            return None
-        own = entry.__schema__
-        return own if not self.recast or self.kind in (own.kind, *own.bases) else None
+        return entry.__schema__ if isinstance(entry, Entry) and self.keeps(entry.__schema__) else None
+
+    def keeps(self, schema: Schema) -> bool:
+        return not self.recast or self.kind in (schema.kind, *schema.bases)
 
     def encode(self, entry: Any) -> msgspec.Raw:
         if not self.set:

@@ -7,7 +7,7 @@ import msgspec
 
 from tuplegrid_space.errors import Invalid
 from tuplegrid_worker.handler import load
-from tuplegrid_worker.pipeline import Stage
+from tuplegrid_worker.plan import Assignment
 
 
 def main(folder: str, *stages: str) -> None:
@@ -17,7 +17,7 @@ def main(folder: str, *stages: str) -> None:
     for stage in stages:
         problem = None
         try:
-            load(msgspec.json.decode(stage, type=Stage))
+            load(msgspec.json.decode(stage, type=Assignment))
         except Invalid as error:
             problem = str(error)
         os.write(verdicts, msgspec.json.encode(problem) + b"\n")

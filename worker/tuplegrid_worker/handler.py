@@ -13,10 +13,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
+
 from tuplegrid_space.entry import Entry
 from tuplegrid_space.errors import Invalid
 from tuplegrid_worker.context import Context
-from tuplegrid_worker.pipeline import Stage
+from tuplegrid_worker.plan import Assignment, takes_all_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Handler:
     context_parameter: str | None
 
 
-def load(stage: Stage) -> Handler:
+def load(assignment: Assignment) -> Handler:
+    stage = assignment.stage
     if stage.command:
         from tuplegrid_worker.command import Command
 
@@ -51,7 +54,22 @@ def load(stage: Stage) -> Handler:
         and stage.take.kind == handler.entry_class.__schema__.kind
     ):
         handler.entry_class.where(**dict.fromkeys(stage.take.where))  # a misspelt field must not just wait
+    _check_returned_class(assignment, _resolve(inspect.signature(function).return_annotation, function))
     return handler
+
+
+def _check_returned_class(assignment: Assignment, returned: Any) -> None:
+    """An Entry may keep its own kind, which the spec alone cannot show."""
+    outlet = assignment.outlet
+    if not (isinstance(returned, type) and issubclass(returned, Entry) and outlet.keeps(returned.__schema__)):
+        return
+    returned.where(**dict.fromkeys(outlet.set))
+    for kind in (returned.__schema__.kind, *returned.__schema__.bases):
+        if takes_all_of(assignment.queue, msgspec.structs.replace(outlet, kind=kind)):
+            raise Invalid(
+                f"{assignment.stage.handler} always returns {returned.__name__}, so the stage takes exactly what it"
+                " writes and would never finish; give `take` a `where` that its outputs do not match"
+            )
 
 
 def _import(reference: str) -> tuple[Any, Any]:

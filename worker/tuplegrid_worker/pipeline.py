@@ -172,7 +172,7 @@ class Pipeline(_Model):
     api_version: Annotated[
         Literal["tuplegrid.dev/v1alpha1"], doc("Write: apiVersion: tuplegrid.dev/v1alpha1")
     ]
-    kind: Literal["Pipeline"]
+    kind: Annotated[Literal["Pipeline"], doc("Write: kind: Pipeline")]
     metadata: Annotated[Metadata, doc("Holds the pipeline's name.")]
     spec: Annotated[Spec, doc("Holds the stages.")]
     status: Free = {}

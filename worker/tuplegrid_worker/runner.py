@@ -76,7 +76,7 @@ class Runner:
         if sys.path[0] != setup.folder:
             sys.path.insert(0, setup.folder)
         try:
-            handler = load(stage)
+            handler = load(setup.assignment)
         except Invalid as error:
             return self._greet(Detail(Fate.FAILED, str(error)))
         self._caller = Caller(setup, handler, self._url)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import inspect
 import io
 import pickle
 import site
@@ -50,7 +51,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             and (value in _ids or _is_local(value.__module__))
         ):
             return _reduce_entry_class(value)
+        if isinstance(value, BaseException) and type(value).__reduce__ is BaseException.__reduce__:
+            # By default the class is called with `args`, which a constructor of its own does not expect.
+            own_constructor = inspect.isfunction(type(value).__init__)
+            return (_exception, (type(value), value.args), vars(value)) if own_constructor else NotImplemented
         return super().reducer_override(value)
+
+
+def _exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    return cls.__new__(cls, *args)
 
 
 def _reduce_entry_class(cls: type[Entry]) -> Any:

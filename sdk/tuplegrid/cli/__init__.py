@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import signal
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -11,6 +12,7 @@ import typer
 
 from tuplegrid.cli import dead, entries, pipelines, spaces
 from tuplegrid.cli.terminal import LogHandler, say
+from tuplegrid.files.sink import OutputClosed
 from tuplegrid_space.errors import Invalid, TuplegridError
 
 app = typer.Typer(
@@ -47,4 +49,10 @@ def main() -> None:
         app(prog_name="tuplegrid")
     except TuplegridError as error:
         say(f"error: {error}")
-        sys.exit(2 if isinstance(error, Invalid) else 3)
+        sys.exit(
+            128 + signal.SIGPIPE
+            if isinstance(error, OutputClosed)
+            else 2
+            if isinstance(error, Invalid)
+            else 3
+        )

@@ -37,9 +37,8 @@ def _in_each_space(
 
 def _describe(letter: DeadLetter) -> str:
     entry = "(over 512 KiB)" if letter.entry is None else msgspec.json.encode(letter.entry).decode()
-    heading = (
-        f"{letter.id}  {letter.stage}  {datetime.fromtimestamp(letter.at):%F %T}  attempts: {letter.attempts}"
-    )
+    heading = f"{letter.id}  {letter.stage}  {datetime.fromtimestamp(letter.at):%F %T}"
+    heading += f"  attempts: {letter.attempts}  job: {letter.job or 'none'}"
     details = [
         f"entry: {entry[:500]}{'...' * (len(entry) > 500)}",
         f"error: {letter.error}",
@@ -81,11 +80,11 @@ def retry(
 ) -> None:
     """Put them back in their queues, with all their attempts. By default, all of them."""
     count = _in_each_space(server, state, space, lambda dead: dead.retry(stage=stage, job=job, ids=ids or ()))
-    _report(
-        count,
-        ids,
-        "put back" + ("" if server else "; if the run has ended, give its command again to finish them"),
-    )
+    _report(count, ids, "put back")
+    if count:
+        say(
+            "give the last run's command again to finish its own; for others, `submit PIPELINE --job ID` collects"
+        )
 
 
 @app.command()

@@ -32,13 +32,13 @@ Conditions = Annotated[
     ),
 ]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a match.")]
-_TESTS = {"=": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "~": "like"}
+_TESTS = {"=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "~": "like"}
 
 
 def _template(kind: str, conditions: list[str] | None) -> Template[Fields]:
     where: dict[str, dict[str, Any]] = {}
     for condition in conditions or ():
-        if not (parts := re.fullmatch(r"([^=!<>~]+)([!<>]?=|[<>~])(.*)", condition, re.DOTALL)):
+        if not (parts := re.fullmatch(r"([^=!<>~]+)([!<>=]?=|[<>~])(.*)", condition, re.DOTALL)):
             raise Invalid(
                 f"{condition!r} is no condition; write FIELD=VALUE, or use one of {' '.join(_TESTS)}"
             )

@@ -72,6 +72,8 @@ def run(
         raise Invalid(
             "--output needs --input; a pipeline that serves leaves each job's results to whoever submitted it"
         )
+    if output and Path(output).resolve() == file.resolve():
+        raise Invalid(f"{output} is the Pipeline; name another --output")
     if input and pipeline.spec.paused:
         raise Invalid(f"{file}: spec.paused is true, so this input would never finish; set it to false")
     with ExitStack() as stack:

@@ -17,6 +17,7 @@ from tuplegrid_operator.local import environment_of
 from tuplegrid_space import limits
 from tuplegrid_space.errors import Invalid
 from tuplegrid_worker.pipeline import Pipeline
+from tuplegrid_worker.plan import assignments
 from tuplegrid_worker.tether import Tethered, describe_exit
 from tuplegrid_worker.validation import BadSpec, FieldPath, to_pipeline
 
@@ -33,11 +34,11 @@ class PipelineFile:
 
     async def check_handlers(self) -> None:
         """They are imported in another process, with their stage's environment, as a worker would."""
-        numbered = enumerate(self.pipeline.spec.stages)
+        numbered, planned = enumerate(self.pipeline.spec.stages), assignments(self.pipeline)
         for environment, run in groupby(numbered, lambda each: environment_of(each[1])):
             positions, stages = zip(*run, strict=True)
             command = [sys.executable, "-P", "-m", "tuplegrid_worker.check", str(self.folder)]
-            command += [msgspec.json.encode(stage).decode() for stage in stages]
+            command += [msgspec.json.encode(planned[position]).decode() for position in positions]
             child = Tethered(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
             try:
                 verdicts = (await asyncio.to_thread(child.process.communicate))[0].splitlines()

@@ -5,12 +5,17 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.text import printable
+
+
+class OutputClosed(Invalid):
+    """Whatever was reading the output has stopped, as `head` does."""
 
 
 class Sink:
@@ -32,11 +37,18 @@ class Sink:
     def append(self, entries: Iterable[msgspec.Raw]) -> None:
         """Returns once they are on the disk."""
         data = b"\n".join([*entries, b""])
-        self._file.write(printable(data.decode()).encode() if self._file.isatty() else data)
-        self._file.flush()
-        if self.is_file:
-            os.fsync(self._file.fileno())
-            self.size += len(data)
+        try:
+            self._file.write(printable(data.decode()).encode() if self._file.isatty() else data)
+            self._file.flush()
+            if self.is_file:
+                os.fsync(self._file.fileno())
+                self.size += len(data)
+        except OSError as error:
+            failure = OutputClosed if isinstance(error, BrokenPipeError) else Invalid
+            raise failure(
+                f"cannot write the results: {error.strerror}; the rest are kept in the space"
+            ) from None
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # `append` has reported it
+            self._file.close()

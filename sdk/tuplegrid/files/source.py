@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -112,13 +113,13 @@ class Source:
                 try:
                     yield _decode_line(line)
                 except (msgspec.DecodeError, RecursionError) as error:
-                    fix = 'each line must hold one whole JSON object, such as {"url": "..."}'
+                    fix = _fix_for(line, 'each line must hold one whole JSON object, such as {"url": "..."}')
                     raise Invalid(f"{str(error).replace('`', '')}; {fix}") from None
 
     def _array(self) -> Iterator[Fields]:
         items = ijson.sendable_list()
         parser, unfinished = ijson.items_coro(items, "item"), 0
-        self.line = 1
+        self.line, piece = 1, ""
         try:
             for piece in self._pieces():
                 parser.send(piece.encode())
@@ -133,7 +134,17 @@ class Source:
                 self.line += piece[-1] in "\r\n"
             parser.close()
         except (ijson.JSONError, msgspec.DecodeError, RecursionError) as error:
-            raise Invalid(f"this is not one valid JSON array: {str(error).splitlines()[0]}") from None
+            fix = _fix_for(piece, "check the commas, quotes and brackets there")
+            raise Invalid(f"this is not one valid JSON array ({str(error).splitlines()[0]}); {fix}") from None
+
+
+def _fix_for(line: str, otherwise: str) -> str:
+    """Python's own json module writes these two, so they are common."""
+    return (
+        "JSON has no NaN or Infinity; write null"
+        if re.search(r"[:,\[]\s*(NaN|-?Infinity)", line)
+        else otherwise
+    )
 
 
 def _check_unfinished(characters: int) -> None:

@@ -100,6 +100,8 @@ def _header(rows: list[Row], width: int) -> Row:
         below = rows[position + 1 : position + 3]
         set_off = below[0][0] > line + 1
         if width == 1 or columns == 1:
+            if cells[0].startswith(("# ", "```")):
+                raise BadRow(line, "this could be a comment or the header; start the file with the header")
             if set_off and " " in cells[0].strip() and len(below) == 2 and below[1][0] == below[0][0] + 1:
                 raise BadRow(
                     line, "this could be a title or the header; remove it, or the blank row below it"
