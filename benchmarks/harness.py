@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
@@ -68,6 +68,9 @@ def process(*command, **options):
     try:
         yield child.process
     finally:
+        child.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            child.process.wait(3)
         child.kill()
         child.wait()
 

@@ -100,6 +100,7 @@ class Feed:
             "durable_name": self._consumer.partition(".")[2],
             "filter_subject": f"{bucket.prefix}{self._prefix}>",
             "ack_policy": "none",
+            "mem_storage": True,  # a file would be synced with every commit, for a position that nothing relies on
             "max_waiting": 10_000,
             "inactive_threshold": _UNUSED_SECONDS * 10**9,  # so that a deleted stage leaves no consumer
         }

@@ -90,17 +90,20 @@ class Runner:
 
     def _send(self, data: bytes) -> None:
         if not self._unsent:
-            self._loop.add_writer(self._tasks, self._flush)
+            self._loop.call_soon(self._flush)  # the tasks of this turn of the loop share one write
         self._unsent += data
 
     def _flush(self) -> None:
-        try:
-            del self._unsent[: os.write(self._tasks, self._unsent)]
-        except BlockingIOError:
+        if not self.alive:
             return
-        except BrokenPipeError:
-            self._unsent.clear()
-        if not self._unsent:
+        with suppress(BlockingIOError):
+            try:
+                del self._unsent[: os.write(self._tasks, self._unsent)]
+            except BrokenPipeError:
+                self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._tasks, self._flush)
+        else:
             self._loop.remove_writer(self._tasks)
 
     def _on_bell(self) -> None:

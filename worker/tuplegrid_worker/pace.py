@@ -7,7 +7,7 @@ from collections import deque
 
 _PART_SECONDS = 0.04
 """The work in one pack that a worker aims for: enough to make a commit cheap, too little to hoard."""
-_PREFETCH_SECONDS = 0.02
+_PREFETCH_SECONDS = 0.04
 _OVERHEAD_SECONDS = 0.0001
 _MOST_PREFETCHED = 256
 
