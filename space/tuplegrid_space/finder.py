@@ -14,7 +14,7 @@ from tuplegrid_space.census import Census
 from tuplegrid_space.errors import Conflict, Unavailable
 from tuplegrid_space.keys import Key, State, token_name
 from tuplegrid_space.pack import Stored
-from tuplegrid_space.search import Match, Search
+from tuplegrid_space.search import TAKEABLE, Match, Search
 from tuplegrid_space.store import CATALOG, Store
 from tuplegrid_space.tasks import wait_for
 from tuplegrid_space.template import Template, canonical
@@ -38,7 +38,9 @@ class Finder:
         """The same one for the same question, so that its cursor and its line of waiters are shared."""
         key = (states, *((each.kind, canonical(each.where), each.cls) for each in templates))
         if not (search := self._searches.get(key)):
-            search = self._searches[key] = Search(self._store, templates, lambda s: s.key.state in states)
+            search = self._searches[key] = Search(
+                self._store, templates, lambda s: s.key.state in states, for_taking=states == TAKEABLE
+            )
         return self._keep_recent(search)  # type: ignore[no-any-return]
 
     async def catch_up(self, templates: Sequence[Template[Any]]) -> Census:
@@ -79,10 +81,9 @@ class Finder:
         while True:
             patterns = search.patterns()
             async with self._store.bucket.changes([CATALOG, *patterns]) as changed:
-                await self._store.refresh()
-                while patterns == search.patterns():
-                    if entries := await self._attempt(search, limit, claim):
-                        return entries
+                while not (entries := await self._attempt(search, limit, claim)):
+                    if await self._store.refresh() or patterns != search.patterns():
+                        break  # there may be a new subtype to listen for
                     if blockers and not await blockers.find(1) and not changed.is_set():
                         return []
                     if time.monotonic() >= deadline or not await wait_for(
@@ -90,7 +91,8 @@ class Finder:
                     ):
                         return []
                     changed.clear()
-                    await self._store.refresh()
+                if entries:
+                    return entries
 
     async def _attempt(self, search: Search, limit: int, claim: Claim) -> list[Any]:
         async with search.looking:

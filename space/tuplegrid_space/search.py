@@ -78,7 +78,14 @@ def select(
 
 
 class Search:
-    def __init__(self, store: Store, templates: Sequence[Template[Any]], eligible: Callable[[Stored], bool]):
+    def __init__(
+        self,
+        store: Store,
+        templates: Sequence[Template[Any]],
+        eligible: Callable[[Stored], bool],
+        *,
+        for_taking: bool = False,
+    ):
         self.templates = templates
         self.looking = asyncio.Lock()
         """Callers in one process take turns, and so never conflict with each other."""
@@ -86,6 +93,7 @@ class Search:
         """Of all the callers that wait on these templates, only one looks when something changes."""
         self._store = store
         self._eligible = eligible
+        self._for_taking = for_taking
         self._cursors: dict[str, int] = defaultdict(int)
         self._ahead: dict[Key, Stored] = {}
         self._contended = False
@@ -98,10 +106,11 @@ class Search:
         """Up to `limit` matching entries, in packs that were current a moment ago."""
         found: dict[Key, Match] = {}
         page = 64 if self._contended else 1 if limit == 1 else min(limit, MOST_PACKS)
+        trusted = False
         while True:
             unseen = (stored for key, stored in self._ahead.items() if key not in found)
             if candidates := _enough(unseen, limit, MOST_PACKS - len(found)):
-                current = await self._store.current(candidates)
+                current = candidates if trusted else await self._store.current(candidates)
                 self._contended |= len(current) < len(candidates)
                 for stored in current:
                     if limit and (match := await self._match(stored, limit)):
@@ -113,6 +122,9 @@ class Search:
             elif not await self._read_ahead(page):
                 break
             else:
+                trusted = (
+                    self._for_taking and page == 1
+                )  # straight from the leader, and the commit checks it again
                 page = min(page * 8, 1000)
             if not limit or len(found) == MOST_PACKS or any(m.stored.pack.blob for m in found.values()):
                 break
