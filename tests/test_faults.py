@@ -77,17 +77,16 @@ def test_a_frozen_worker_that_wakes_up_doubles_nothing(grid):
     [
         ("obey", {"sleep": 100}),
         ("obey", {"do": "hold the GIL", "seconds": 100}),
+        ("obey", {"sleep": 5, "large": True}),
         ("obey_async", {"sleep": 100}),
         ("obey_async", {"block": 100}),
     ],
 )
 def test_a_timeout_stops_the_handler(grid, handler, stuck):
     grid.run({"handler": handler, "timeout": "500ms", "concurrency": 2, "retry": {"attempts": 1}})
-    (letter,) = grid.failures([{"n": 0, **stuck}, {"n": 1}])
-    assert (letter.entry["n"], letter.error) == (
-        0,
-        "TimeoutError: the handler was stopped at its timeout of 0.5 s",
-    )
+    (letter,) = grid.failures([{"n": 0, "text": "x" * 600_000 * ("large" in stuck), **stuck}, {"n": 1}])
+    assert letter.id == grid.calls(n=0)[0]["id"]
+    assert letter.error == "TimeoutError: the handler was stopped at its timeout of 0.5 s"
     if handler == "obey":
         assert not psutil.pid_exists(grid.calls(n=0)[0]["pid"])
     assert len(grid.results(numbers(5))) == 5

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from handlers import Item
 from tuplegrid import Invalid
 from tuplegrid.files.pipeline import load
 from tuplegrid.files.source import Source
+from tuplegrid_space.entry import decode, encode
 
 PEOPLE = [{"id": "007", "name": "Zoë, Ann"}, {"id": "8", "name": "Bo"}]
 LINES = [json.dumps(person, ensure_ascii=False) for person in PEOPLE]
@@ -77,6 +79,11 @@ def test_single_columns_long_lines_exact_numbers_and_named_encodings(tmp_path):
 def test_a_broken_or_ambiguous_input_is_refused_with_its_line_and_cause(tmp_path, content, message):
     with pytest.raises(Invalid, match=f"input.*{message}"):
         read(tmp_path, content)
+
+
+def test_a_decimal_comma_is_not_guessed_at():
+    with pytest.raises(Invalid, match=r"price.*a number is written like 1234\.5"):
+        decode(encode({"N": "1", "Price": "1,234"}), Item, text=True)
 
 
 HEAD = """apiVersion: tuplegrid.dev/v1alpha1

@@ -1,6 +1,8 @@
 """Every form of handler, and every field of a stage."""
 
+import re
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -126,6 +128,16 @@ def test_large_entries_pass_through_stages_and_leave_nothing_behind(grid):
     ]
     assert sorted(grid.results(entries), key=lambda entry: entry["n"]) == entries
     until(lambda: leftovers(grid.space) == [])
+
+
+def test_a_quick_stage_does_not_load_a_backlog_of_large_entries_at_once(grid):
+    (worker,) = grid.run({"handler": "odd_only"})
+    grid.results(numbers(1000))
+    with grid.space.transaction() as tx:
+        job = tx.submit("test", [{"n": 0, "text": "x" * 10_000_000}] * 40)
+    assert job.wait(90)
+    peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{worker.process.pid}/status").read_text())
+    assert int(peak[1]) < 250_000  # kB; the backlog is 400 MB
 
 
 def test_a_large_dead_letter_can_be_retried(grid):

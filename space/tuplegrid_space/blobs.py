@@ -14,9 +14,8 @@ from tuplegrid_space.change import blob_key
 from tuplegrid_space.errors import Conflict, Full
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.link import Refused
-from tuplegrid_space.pack import Blob
+from tuplegrid_space.pack import CHUNK_BYTES, Blob
 
-CHUNK_BYTES = 512 * 1024
 PENDING, KEPT = b"pending", b"kept"
 
 

@@ -156,7 +156,9 @@ def decode(data: msgspec.Raw, cls: type[T], *, text: bool = False) -> T:
             return msgspec.convert(_match_cells(fields_of(data), cls), cls, strict=False)
         return _decoder(cls)(data)  # type: ignore[arg-type,no-any-return]
     except msgspec.ValidationError as error:
-        raise Invalid(f"the entry does not fit {cls.__name__}: {error}") from None
+        numeric = text and str(error).startswith(("Expected `int", "Expected `float"))
+        fix = "; a number is written like 1234.5, with no unit, comma or space" if numeric else ""
+        raise Invalid(f"the entry does not fit {cls.__name__}: {error}{fix}") from None
 
 
 def column_key(name: str) -> str:

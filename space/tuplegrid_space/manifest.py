@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from tuplegrid_space.blobs import CHUNK_BYTES
 from tuplegrid_space.keys import NONE, Key, Phase, State
-from tuplegrid_space.pack import Blob, Pack, Put, Stored, encode_pack
+from tuplegrid_space.pack import CHUNK_BYTES, Blob, Pack, Put, Stored, encode_pack
 
 _PUTS_A_STEP = 900
 decode_step = msgspec.json.Decoder(list[Put]).decode

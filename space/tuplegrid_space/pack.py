@@ -9,6 +9,8 @@ import msgspec
 
 from tuplegrid_space.keys import Key, token_name
 
+CHUNK_BYTES = 512 * 1024
+
 
 class Blob(msgspec.Struct, frozen=True):
     """Data too large for one message, kept in numbered chunks."""
@@ -82,6 +84,11 @@ class Stored(NamedTuple):
     @property
     def kind(self) -> str:
         return token_name(self.key.kind)
+
+    @property
+    def weight(self) -> int:
+        """About how many bytes its entries are."""
+        return self.pack.blob.chunks * CHUNK_BYTES if self.pack.blob else sum(map(len, self.pack.entries))
 
     @property
     def size(self) -> int:

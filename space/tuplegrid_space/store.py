@@ -22,7 +22,7 @@ from tuplegrid_space.errors import Conflict, Full, TuplegridError, Unavailable
 from tuplegrid_space.filing import Drafts, file_drafts, freed, shared, whole
 from tuplegrid_space.keys import Key, State, new_id
 from tuplegrid_space.link import Link, NoReply, Refused
-from tuplegrid_space.pack import Put, Stored, parse
+from tuplegrid_space.pack import CHUNK_BYTES, Put, Stored, parse
 from tuplegrid_space.tasks import wait_for
 
 log = logging.getLogger("tuplegrid")
@@ -217,7 +217,7 @@ class Store:
         large = [
             i
             for i, put in enumerate(change.puts)
-            if put.pack.entries and len(put.pack.entries[0]) > blobs.CHUNK_BYTES
+            if put.pack.entries and len(put.pack.entries[0]) > CHUNK_BYTES
         ]
         limits.COMMIT_KEYS.check(len(large) + len(change.takes) + len(change.notes))
         for position in large:

@@ -88,6 +88,7 @@ def test_each_result_appears_once_through_deletions_a_new_image_and_an_upgrade(c
 def test_four_long_entries_keep_four_pods_and_outlast_a_restart_a_scale_down_and_a_rollout(cluster):
     stage = {"handler": "linger", "scale": {"idle": "1s"}}
     cluster.ready("long", stage)
+    until(lambda: not cluster.pods("long"), every=0.3)
     space, sizes = cluster.space("long"), set()
     job = space.submit("long", [{"n": n, "gated": True} for n in range(4)])
     until(lambda: sizes.add(cluster.replicas("long")["long-s0"]) or space.count(Template.of("Call")) == 4)
@@ -95,9 +96,8 @@ def test_four_long_entries_keep_four_pods_and_outlast_a_restart_a_scale_down_and
     generation = cluster.get("deployment", "long-s0")["metadata"]["generation"]
     cluster.restart_operator()
     cluster.ready("long", stage, watermarks={"high": 50})  # which only a running operator can answer
-    assert cluster.get("deployment", "long-s0")["metadata"]["generation"] == generation, cluster.kubectl(
-        "events", "--for=deployment/long-s0"
-    ) + cluster.kubectl("events", "--for=pipeline/long")
+    assert cluster.replicas("long") == {"long-s0": 4}
+    assert cluster.get("deployment", "long-s0")["metadata"]["generation"] == generation
 
     cluster.ready("long", stage | {"scale": {"max": 2}, "params": {"new": "revision"}})
     until(
@@ -113,6 +113,7 @@ def test_a_full_queue_scales_up_before_anything_completes_and_idle_pods_go_first
     cluster.ready(
         "full", {"handler": "linger", "scale": {"max": 3, "idle": "1s"}}, watermarks={"high": 5, "low": 2}
     )
+    until(lambda: not cluster.pods("full"), every=0.3)
     space = cluster.space("full")
     job = space.submit("full", [{"n": n, "gated": True} for n in range(5)])
     until(lambda: space.count(Template.of("Call")) == 3)

@@ -14,6 +14,7 @@ from tuplegrid_space import filing
 from tuplegrid_space.change import Change
 from tuplegrid_space.pack import Stored
 from tuplegrid_space.ratelimit import RateLimit
+from tuplegrid_worker.pace import MOST_BYTES
 from tuplegrid_worker.parcel import Bench, Parcel
 from tuplegrid_worker.pipeline import to_per_second
 from tuplegrid_worker.settlement import STRIKES_FOR_TRIAL, split
@@ -41,20 +42,22 @@ class Intake:
         self._spawn = spawn
         self._arrived: deque[tuple[float, Stored]] = deque()
         self._starting = 0
-        self._uncommitted_packs = self._uncommitted_entries = 0
+        self._uncommitted_packs = self._uncommitted_entries = self._uncommitted_bytes = 0
         self._on_trial = False
         self._alone = asyncio.Event()
         rate = bench.assignment.stage.rate_limit
         self._rate = RateLimit(bench.store, bench.assignment.id, to_per_second(rate)) if rate else None
 
     def receive(self, stored: Stored) -> None:
-        self._bench.pace.saw_pack(stored.size)
+        self._bench.pace.saw_pack(stored.size, stored.weight)
         self._arrived.append((time.monotonic(), stored))
 
     def _vacancies(self, *, prefetch: bool = True) -> int:
         crew = self._bench.crew
         if self.closed or self._on_trial or self._uncommitted_packs >= _MOST_UNCOMMITTED + crew.slots:
             return 0
+        if self._uncommitted_bytes > MOST_BYTES:
+            return crew.slots - len(self.parcels)
         ahead = self._bench.pace.prefetch(crew.slots) if prefetch and not self._rate else 0
         return crew.slots + ahead - crew.tasks - self._starting
 
@@ -130,12 +133,8 @@ class Intake:
 
     def _parts_to_claim(self, stored: Stored, part: int, allowed: float) -> int:
         within_room = max(allowed / part, self._bench.crew.slots - len(self.parcels) - self._starting)
-        return int(
-            max(
-                1,
-                min(self._vacancies(prefetch=False), math.ceil(stored.size / part), within_room, _MOST_PACKS),
-            )
-        )
+        free = self._vacancies(prefetch=False)
+        return max(1, int(min(free, math.ceil(stored.size / part), within_room, _MOST_PACKS)))
 
     async def _may_start(self, entries: int) -> bool:
         return not self._rate or await self._rate.acquire(entries)
@@ -186,11 +185,12 @@ class Intake:
         self._on_trial = False
 
     def _start(self, parcel: Parcel) -> None:
-        size, packs = parcel.size, len(parcel.packs)
-        self._uncommitted_packs += packs
-        self.parcels.add(parcel)
-        self._starting += 1
-        self._uncommitted_entries += size
+        packs, entries, weight = len(parcel.packs), parcel.size, sum(stored.weight for stored in parcel.packs)
+
+        def count(sign: int) -> None:
+            self._uncommitted_packs += sign * packs
+            self._uncommitted_entries += sign * entries
+            self._uncommitted_bytes += sign * weight
 
         def started() -> None:
             self._starting -= 1
@@ -198,7 +198,9 @@ class Intake:
         async def run() -> None:
             await parcel.run(started)
             self.parcels.remove(parcel)
-            self._uncommitted_packs -= packs
-            self._uncommitted_entries -= size
+            count(-1)
 
+        count(+1)
+        self._starting += 1
+        self.parcels.add(parcel)
         self._spawn(run())

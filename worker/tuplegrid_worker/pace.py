@@ -10,6 +10,8 @@ _PART_SECONDS = 0.04
 _PREFETCH_SECONDS = 0.04
 _OVERHEAD_SECONDS = 0.0001
 _MOST_PREFETCHED = 256
+MOST_BYTES = 32 * 2**20
+"""Of entries in hand, beyond one task for each slot."""
 
 
 class Pace:
@@ -17,7 +19,7 @@ class Pace:
         self.batch = batch
         self.per_entry: float | None = None
         self.fan_out = 1.0
-        self._pack_size = 1.0
+        self._pack_size = self._pack_weight = 1.0
         self._recent: deque[tuple[float, float]] = deque(maxlen=3)
 
     def measure(self, seconds: float, entries: int, outputs: int) -> None:
@@ -26,7 +28,8 @@ class Pace:
         self.per_entry = sorted(each for each, _ in self._recent)[len(self._recent) // 2]
         self.fan_out = max(1.0, *(each for _, each in self._recent))
 
-    def saw_pack(self, size: int) -> None:
+    def saw_pack(self, size: int, weight: int) -> None:
+        self._pack_weight = max(weight, (self._pack_weight + weight) / 2)
         self._pack_size = max(size, (self._pack_size + size) / 2)
 
     @property
@@ -56,4 +59,6 @@ class Pace:
         return min(math.ceil(slots * max(1, _PREFETCH_SECONDS / seconds)), max(slots, _MOST_PREFETCHED))
 
     def packs_for(self, tasks: int) -> int:
-        return math.ceil(tasks * max(self.batch / self._pack_size, 1))
+        """How many to ask for at once. A server disconnects a client that falls 64 MiB behind."""
+        packs = math.ceil(tasks * max(self.batch / self._pack_size, 1))
+        return min(packs, max(1, int(MOST_BYTES / self._pack_weight)))

@@ -84,12 +84,8 @@ class Bench:
 
     async def give_up(self, stored: Stored, failure: Failure) -> None:
         dead = [filing.dead(put, failure) for put in split(stored, range(stored.size), 1)]
-        if (
-            await self.commit(
-                Change([stored], dead, tallies={self.assignment.id: {tallies.Outcome.DEAD: len(dead)}})
-            )
-            is not None
-        ):
+        change = Change([stored], dead, tallies={self.assignment.id: {tallies.Outcome.DEAD: len(dead)}})
+        if await self.commit(change) is not None:
             log.warning("entry %s is a dead letter: %s", stored.pack.entry_id(0), failure.error)
 
 
@@ -133,9 +129,7 @@ class Parcel:
         started()
         if not progress:
             return
-        while not progress.ended.is_set() and (left := progress.until - time.monotonic()) >= 0:
-            await wait_for(progress.ended, left + 0.001)
-        progress.runner.read_journal()
+        await self._await_end_or_overrun(progress)
         if not progress.ended.is_set():
             timing = asyncio.create_task(self._await_slow_call(progress, self._running_entry(progress)))
             await self._settle(progress)
@@ -145,6 +139,16 @@ class Parcel:
         elif progress.lines and (detail := progress.lines[-1].detail) and detail.change:
             lost = decode_change(detail.change)  # its entry was cancelled or taken while it ran
             await self._bench.store.release(lost.takes, lost.reads)
+
+    async def _await_end_or_overrun(self, progress: Progress) -> None:
+        """A large entry has longer to begin, but once it has, its timeout must be watched."""
+        while not await wait_for(
+            progress.ended, min(progress.until - time.monotonic() + 0.001, _OVERRUN_SECONDS)
+        ):
+            overdue = time.monotonic() > progress.until  # judged before reading, so that no call is missed
+            progress.runner.read_journal()
+            if overdue or (progress.lines and self.packs[0].pack.blob):
+                return
 
     async def _settle(self, progress: Progress) -> None:
         """Commit the finished calls. If one is still running, keep its entries and give up those behind it."""
@@ -192,12 +196,8 @@ class Parcel:
             await bench.give_up(self.packs[0], failure)
             return
         singles = [put for stored in self.packs for put in split(stored, range(stored.size), 1)]
-        await bench.commit(
-            Change(
-                self.packs,
-                [filing.freed(Put(p.key, p.pack.but(failure=failure)), failure.at) for p in singles],
-            )
-        )
+        marked = [Put(put.key, put.pack.but(failure=failure)) for put in singles]
+        await bench.commit(Change(self.packs, [filing.freed(put, failure.at) for put in marked]))
 
     async def _await_slow_call(self, progress: Progress, name: str) -> None:
         if not progress.lines or progress.ended.is_set():
