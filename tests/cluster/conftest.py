@@ -24,7 +24,7 @@ class Install:
 
     def run(self, program, *arguments, stdin=None, fails=False):
         command = [program, "--namespace", self.namespace, *arguments]
-        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=280)
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=420)
         assert bool(done.returncode) == fails, done.stdout + done.stderr
         return done.stderr if fails else done.stdout
 
@@ -81,7 +81,8 @@ class Install:
 
     def remove(self):
         self.stack.close()
-        self.kubectl("delete", "namespace", self.namespace, "--ignore-not-found", "--timeout=120s")
+        # Usually 15 s; but if a pod outlasts its first looks, Kubernetes looks again only after five minutes.
+        self.kubectl("delete", "namespace", self.namespace, "--ignore-not-found", "--timeout=400s")
 
 
 @pytest.fixture(scope="session")
@@ -108,4 +109,4 @@ def second(installed):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(pytest.mark.timeout(420))
+        item.add_marker(pytest.mark.timeout(600))

@@ -18,7 +18,7 @@ import msgspec
 from tuplegrid.files import table
 from tuplegrid_space import limits
 from tuplegrid_space.entry import Fields
-from tuplegrid_space.errors import Invalid, TooLarge
+from tuplegrid_space.errors import Invalid
 
 _PIECE = 2**16
 _decode_line = msgspec.json.Decoder(Fields).decode
@@ -97,7 +97,7 @@ class Source:
                 parts = []
             if len(piece) == _PIECE and piece[-1] != "\n":
                 parts.append(piece)
-                _check_unfinished(len(parts) * _PIECE)
+                _check_unfinished(len(parts) * _PIECE, self.line + 1)
             elif parts:
                 yield "".join([*parts, piece])
                 parts = []
@@ -123,7 +123,7 @@ class Source:
         try:
             for piece in self._pieces():
                 parser.send(piece.encode())
-                _check_unfinished(unfinished := 0 if items else unfinished + len(piece))
+                _check_unfinished(unfinished := 0 if items else unfinished + len(piece), self.line)
                 for item in items:
                     if not isinstance(item, dict):
                         raise Invalid(
@@ -147,6 +147,6 @@ def _fix_for(line: str, otherwise: str) -> str:
     )
 
 
-def _check_unfinished(characters: int) -> None:
+def _check_unfinished(characters: int, line: int) -> None:
     if characters > (limit := limits.ENTRY_SIZE).most:
-        raise TooLarge(f"this entry is larger than the limit of {limit.show(limit.most)}")
+        raise table.BadRow(line, f"this entry is larger than the limit of {limit.show(limit.most)}")
