@@ -49,9 +49,8 @@ def draft(entries: Iterable[Any], kind: str | None, lease: Duration | None, dela
         encoded = [encode(entry) for entry in islice(run, limits.COMMIT_ENTRIES.most + 1)]
         limits.COMMIT_ENTRIES.check(len(encoded))
         if issubclass(cls, Entry):
-            for (
-                entry
-            ) in encoded:  # a struct's constructor checks no types, and a bad one would fail every reader
+            # A struct's constructor checks no types, and a bad one would fail every reader.
+            for entry in encoded:
                 decode(entry, cls)
             drafts.append(Drafts(cls.__schema__, encoded, **options))
         elif kind is None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from tuplegrid_space import filing
 from tuplegrid_space.catalog import Kind
 from tuplegrid_space.change import Change
 from tuplegrid_space.durations import Duration, seconds
-from tuplegrid_space.errors import Conflict, LeaseExpired
+from tuplegrid_space.errors import LeaseExpired
 from tuplegrid_space.keys import Key, State, token_name
 from tuplegrid_space.pack import Stored
 from tuplegrid_space.store import Store
@@ -29,16 +27,14 @@ class AsyncLease:
         while True:
             stored, now = await self._find(), self._store.now()
             renewed = filing.freed(filing.whole(stored, expires=0 if length is None else now + length), now)
-            with suppress(Conflict):
-                await self._store.commit(Change([stored], [renewed]))
+            if await self._store.commit_if_current(Change([stored], [renewed])):
                 self._key = renewed.key
                 return
 
     async def cancel(self) -> None:
         """Remove the entry. Raises LeaseExpired if it is gone."""
         while True:
-            with suppress(Conflict):
-                await self._store.commit(Change([await self._find()]))
+            if await self._store.commit_if_current(Change([await self._find()])):
                 return
 
     async def _find(self) -> Stored:

@@ -121,9 +121,8 @@ class Link:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 8000)
 
     async def _on_error(self, error: Exception) -> None:
-        if not (
-            self._last_error and isinstance(error, OSError)
-        ):  # a reset says less than the refusal before it
+        # A reset says less than the refusal before it.
+        if not (self._last_error and isinstance(error, OSError)):
             self._last_error = error
         log.debug("NATS: %s", error)
 

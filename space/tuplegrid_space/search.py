@@ -122,9 +122,8 @@ class Search:
             elif not await self._read_ahead(page):
                 break
             else:
-                trusted = (
-                    self._for_taking and page == 1
-                )  # straight from the leader, and the commit checks it again
+                # A page of one comes straight from the leader, and a take's commit checks it again.
+                trusted = self._for_taking and page == 1
                 page = min(page * 8, 1000)
             if not limit or len(found) == MOST_PACKS or any(m.stored.pack.blob for m in found.values()):
                 break

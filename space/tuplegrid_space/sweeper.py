@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import suppress
 
 from tuplegrid_space import blobs
 from tuplegrid_space.bucket import Record, Write
 from tuplegrid_space.change import Change
-from tuplegrid_space.errors import Conflict
 from tuplegrid_space.store import Store
 
 WRITE_IDS_KEPT = 24 * 3600.0
@@ -53,8 +51,8 @@ class Sweeper:
     async def _drop_unclaimed_blobs(self) -> None:
         for record, noticed in list(self._pending_blobs.items()):
             if self._store.now() - noticed >= self._grace:
-                with suppress(Conflict):  # its commit came after all
-                    await self._store.commit(Change(notes=[Write(record.key, expect=record.seq)]))
+                # This changes nothing if its commit came after all.
+                await self._store.commit_if_current(Change(notes=[Write(record.key, expect=record.seq)]))
                 del self._pending_blobs[record]
 
     async def _fold_dead_clients(self) -> None:

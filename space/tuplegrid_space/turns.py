@@ -6,12 +6,9 @@ with a check that it does not exist, so a group never has two.
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from tuplegrid_space import filing
 from tuplegrid_space.bucket import Write
 from tuplegrid_space.change import Change
-from tuplegrid_space.errors import Conflict
 from tuplegrid_space.keys import Key, Phase, State
 from tuplegrid_space.store import Store
 
@@ -43,8 +40,9 @@ class Turns:
             if not (oldest := await anext(store.scan(waiting, page=1), None)):
                 return
             ready = filing.freed(filing.whole(oldest[0], turn=turn.key), store.now())
-            with suppress(Conflict):
-                await store.commit(Change(oldest, [ready], notes=[Write(turn.key, b"taken", turn.seq)]))
+            if await store.commit_if_current(
+                Change(oldest, [ready], notes=[Write(turn.key, b"taken", turn.seq)])
+            ):
                 return
 
     async def advance_all(self) -> None:

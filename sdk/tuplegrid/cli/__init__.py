@@ -49,10 +49,6 @@ def main() -> None:
         app(prog_name="tuplegrid")
     except TuplegridError as error:
         say(f"error: {error}")
-        sys.exit(
-            128 + signal.SIGPIPE
-            if isinstance(error, OutputClosed)
-            else 2
-            if isinstance(error, Invalid)
-            else 3
-        )
+        if isinstance(error, OutputClosed):
+            sys.exit(128 + signal.SIGPIPE)
+        sys.exit(2 if isinstance(error, Invalid) else 3)
