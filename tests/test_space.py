@@ -277,7 +277,10 @@ async def test_any_nats_client_can_read_the_bucket(url):
         await space.write(Doc(n=7))
         client = await nats.connect(url)
         bucket = await client.jetstream().key_value(f"tuplegrid-{space.name}")
-        (key,) = [key for key in await bucket.keys() if key.startswith("e.")]
+        # Not `bucket.keys()`, which finds none if they are still on their way when it counts them.
+        prefix = f"$KV.tuplegrid-{space.name}."
+        info = await client.jetstream().stream_info(f"KV_tuplegrid-{space.name}", f"{prefix}e.>")
+        (key,) = [subject.removeprefix(prefix) for subject in info.state.subjects]
         assert b'{"n":7,"status":"new"}' in (await bucket.get(key)).value
         await client.close()
 
