@@ -5,7 +5,7 @@ from support import Grid, Shell
 from tuplegrid import Space
 from tuplegrid.server.embedded import EmbeddedServer
 from tuplegrid.server.state import StateFolder
-from tuplegrid.testing import local_server
+from tuplegrid.testing import local_grid, local_server
 from tuplegrid_space.keys import new_id
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,6 +16,12 @@ hypothesis.settings.load_profile("seeded")
 def url():
     with local_server() as url:
         yield url
+
+
+@pytest.fixture(scope="module")
+def compute():
+    with local_grid() as space:
+        yield space
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import time
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from tuplegrid import Context, Entry, Reject, Retry, Template
@@ -171,3 +172,47 @@ def hog(entry):
 
 def needs_two(entry, other):
     return entry
+
+
+def stamp(entry, context: Context):
+    return entry | {"by": context.stage}
+
+
+def total(entries: Iterator[dict], context: Context):
+    note({}, context)
+    numbers = [entry["n"] for entry in entries]
+    while context.params.get("gated") and not (SCRATCH / "gate").exists():
+        time.sleep(0.01)
+    if context.attempt <= context.params.get("fail", 0):
+        raise ValueError("told to fail")
+    return {"key": context.key, "count": len(numbers), "n": sum(numbers)}
+
+
+async def total_async(items: AsyncIterator[Item], context: Context):
+    numbers = [item.n async for item in items]
+    return {"key": context.key, "count": len(numbers), "n": sum(numbers)}
+
+
+def running_count(entry, context: Context):
+    context.state["count"] = context.state.get("count", 0) + 1
+    if entry.get("forget"):
+        context.state.clear()
+    return obey(entry, context) | context.state
+
+
+def pairs(items: Iterator[Item]):
+    for first, second in zip(items, items, strict=False):
+        yield {"n": first.n + second.n}
+
+
+def add(entry, context: Context):
+    return entry | {"n": entry["n"] + context.params["amount"]}
+
+
+def sum_of_squares(entry, context: Context):
+    return {"n": context.space.space.dataset(range(entry["n"])).map(lambda n: n * n).sum()}
+
+
+async def sum_of_squares_async(entry, context: Context):
+    await context.space.space.dictionary("asked").set(entry["n"], True)
+    return {"n": await context.space.space.dataset(range(entry["n"])).map(lambda n: n * n).sum()}

@@ -16,13 +16,6 @@ import pytest
 
 from support import ROOT, TESTS, leftovers, until
 from tuplegrid import Entry, GridExecutor, Invalid, Space, TaskFailed, Template
-from tuplegrid.testing import local_grid
-
-
-@pytest.fixture(scope="module")
-def compute():
-    with local_grid() as space:
-        yield space
 
 
 class Square(Entry):
@@ -141,20 +134,20 @@ def test_stages_choose_calls_by_template_and_only_those_that_opt_in_run_them(gri
         {"execute": {}, "take": {"kind": "Call", "where": {"size": "light"}}},
     )
     grid.start(0)
-    with pytest.raises(Invalid, match=r"no stage .* takes this executor's calls"):
+    with pytest.raises(Invalid, match=r"no stage .* takes these calls"):
         GridExecutor(grid.space)
     with GridExecutor(grid.space, size="heavy") as pool:
         assert pool.submit(abs, -1).result() == 1
     assert (grid.stage(0).done, grid.stage(1).depth) == (1, 0)
     loaded = "import sys, tuplegrid.cli, tuplegrid_worker.worker, tuplegrid_worker.runner"
-    loaded += "; sys.exit('tuplegrid_worker.shipping' in sys.modules)"
+    loaded += "; sys.exit('tuplegrid_space.compute.shipping' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", loaded]) == 0
 
 
 ABANDON = """
-import os, sys, tuplegrid.master
+import os, sys, tuplegrid_space.compute.master
 from tuplegrid import GridExecutor, Space, Template
-tuplegrid.master.LEASE_SECONDS = 2
+tuplegrid_space.compute.master.LEASE_SECONDS = 2
 space = Space.connect(*sys.argv[1:])
 pool = GridExecutor(space)
 for n in range(10):

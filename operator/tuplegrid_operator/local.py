@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,7 +47,12 @@ class _Replica:
 
 class LocalGrid:
     def __init__(
-        self, store: Store, url: str, pipeline: Pipeline, folder: Path, say: Callable[[str], object]
+        self,
+        store: Store,
+        url: str,
+        pipeline: Pipeline,
+        folders: Mapping[str, Path],
+        say: Callable[[str], object],
     ):
         self.scaler = Scaler(store, pipeline, cpus=cpu_count())
         self._store = store
@@ -60,7 +65,7 @@ class LocalGrid:
             | {
                 URL_VARIABLE: url,
                 ASSIGNMENT_VARIABLE: msgspec.json.encode(assignment).decode(),
-                "TUPLEGRID_FOLDER": str(folder),
+                "TUPLEGRID_FOLDER": str(folders[stage.name]),
             }
             for stage, assignment in zip(pipeline.spec.stages, assignments(pipeline), strict=True)
         }

@@ -92,7 +92,7 @@ def decide(bounds: Bounds, seen: Observation, memory: Memory) -> Decision:
     if memory.ceiling or seen.held_back:
         note = limits[-1][1]
 
-    wish = max(wish, seen.busy_replicas, seen.depth > 0)
+    wish = max(wish, seen.busy_replicas, min(seen.depth, 1))
     if seen.depth > seen.low:
         wish = max(wish, seen.replicas)
     recent = memory.wishes or ((seen.at, seen.replicas),)  # a scaler that has just started shrinks nothing

@@ -12,6 +12,7 @@ from tuplegrid_space.errors import (
     LeaseExpired,
     Missed,
     OutcomeUnknown,
+    TaskFailed,
     TooLarge,
     TuplegridError,
     Unavailable,
@@ -20,12 +21,20 @@ from tuplegrid_space.template import Is, Template
 from tuplegrid_worker.context import Context, Reject, Retry
 
 if TYPE_CHECKING:
-    from tuplegrid.executor import GridExecutor, TaskFailed
+    from tuplegrid.executor import GridExecutor
+    from tuplegrid_space.compute.dataset import AsyncDataset, Dataset
     from tuplegrid_space.dead import DeadLetter
     from tuplegrid_space.job import AsyncJob
     from tuplegrid_space.lease import AsyncLease
     from tuplegrid_space.listener import AsyncListener
+    from tuplegrid_space.query import AsyncQuery, Query
     from tuplegrid_space.space import AsyncSpace
+    from tuplegrid_space.structures.array import Array as Array  # not in __all__, since they need NumPy
+    from tuplegrid_space.structures.array import Matrix as Matrix
+    from tuplegrid_space.structures.barrier import AsyncBarrier
+    from tuplegrid_space.structures.dictionary import AsyncDictionary
+    from tuplegrid_space.structures.stream import DataStream
+    from tuplegrid_space.structures.sync import Barrier, Dictionary
     from tuplegrid_space.sync import Job, Lease, Listener, Space, Transaction
     from tuplegrid_space.transaction import AsyncTransaction
 else:
@@ -37,7 +46,13 @@ else:
         "AsyncSpace": "tuplegrid_space.space",
         "AsyncTransaction": "tuplegrid_space.transaction",
         "GridExecutor": "tuplegrid.executor",
-        "TaskFailed": "tuplegrid.executor",
+        "AsyncBarrier": "tuplegrid_space.structures.barrier",
+        "AsyncDictionary": "tuplegrid_space.structures.dictionary",
+        "DataStream": "tuplegrid_space.structures.stream",
+        **dict.fromkeys(["AsyncDataset", "Dataset"], "tuplegrid_space.compute.dataset"),
+        **dict.fromkeys(["AsyncQuery", "Query"], "tuplegrid_space.query"),
+        **dict.fromkeys(["Array", "Matrix"], "tuplegrid_space.structures.array"),
+        **dict.fromkeys(["Barrier", "Dictionary"], "tuplegrid_space.structures.sync"),
         "DeadLetter": "tuplegrid_space.dead",
         **dict.fromkeys(["Job", "Lease", "Listener", "Space", "Transaction"], "tuplegrid_space.sync"),
     }
@@ -49,14 +64,22 @@ else:
 
 
 __all__ = [
+    "AsyncBarrier",
+    "AsyncDataset",
+    "AsyncDictionary",
     "AsyncJob",
     "AsyncLease",
     "AsyncListener",
+    "AsyncQuery",
     "AsyncSpace",
     "AsyncTransaction",
+    "Barrier",
     "Conflict",
     "Context",
+    "DataStream",
+    "Dataset",
     "DeadLetter",
+    "Dictionary",
     "Entry",
     "Full",
     "GridExecutor",
@@ -69,6 +92,7 @@ __all__ = [
     "Listener",
     "Missed",
     "OutcomeUnknown",
+    "Query",
     "Reject",
     "Retry",
     "Space",

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import os
-import socket
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from tuplegrid.master import Master
-from tuplegrid_space.entry import Fields, encode
-from tuplegrid_space.errors import Invalid, TuplegridError
+from tuplegrid_space.compute.master import Master, result_of
+from tuplegrid_space.compute.shipping import ship
+from tuplegrid_space.entry import Fields
 from tuplegrid_space.sync import Space
-from tuplegrid_worker.compute import PYTHON, call_each
-from tuplegrid_worker.shipping import ship, unship
+from tuplegrid_worker.execute import call_each
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -24,15 +21,6 @@ P = ParamSpec("P")
 _CHUNKS = 512
 """`map` makes about this many tasks: enough to even out skew, few enough to cost nothing."""
 _CALLS_A_COMMIT, _BYTES_A_COMMIT = 2000, 4 * 2**20
-_RESERVED = {"id", "function", "arguments", "master", "python"}
-
-
-class RemoteTraceback(Exception):
-    """The `__cause__` of an exception that was raised on the grid."""
-
-
-class TaskFailed(TuplegridError):
-    """The stage gave up on a task: it ran past the timeout, or its process died."""
 
 
 class _GridFuture(Future[T]):
@@ -52,12 +40,8 @@ class _GridFuture(Future[T]):
 class GridExecutor(Executor):
     def __init__(self, space: Space, *, submitter: str | None = None, **attributes: Any) -> None:
         """Usage is accounted to `submitter`. Stages can choose calls by it and by `attributes`, in their `take`."""
-        if taken := _RESERVED & attributes.keys():
-            raise Invalid(f"an executor's attribute cannot be named {taken.pop()!r}")
-        submitter = submitter or f"{os.environ.get('USER', os.getuid())}@{socket.gethostname()}"
-        fields = attributes | {"submitter": submitter[:100], "python": PYTHON}
         self._space = space
-        self._master = space.run_async(lambda inner: Master(inner, fields).start())
+        self._master = space.run_async(lambda inner: Master(inner, submitter, **attributes).start())
         self._ids = itertools.count()
         self._futures: dict[int, _GridFuture[Any]] = {}
         self._unsent: dict[int, tuple[Callable[..., Any], str]] = {}
@@ -163,10 +147,7 @@ class GridExecutor(Executor):
             try:
                 if id(function) not in shipped:
                     shipped[id(function)] = ship(function)
-                call = encode(
-                    self._master.fields
-                    | {"id": number, "function": shipped[id(function)], "arguments": arguments}
-                )
+                call = self._master.call(number, shipped[id(function)], arguments)
             except Exception as error:
                 self._fail(number, error)
             else:
@@ -185,14 +166,8 @@ class GridExecutor(Executor):
         if not (future := self._futures.pop(outcome["id"], None)):
             return
         try:
-            if "failure" in outcome:
-                raise TaskFailed(outcome["failure"])
-            if "error" in outcome:
-                raise unship(outcome["error"])
-            result = unship(outcome["result"])
+            result = result_of(outcome)
         except BaseException as error:
-            if "traceback" in outcome:
-                error.__cause__ = RemoteTraceback(f"\n{outcome['traceback']}")
             future.set_exception(error.with_traceback(None))
         else:
             future.set_result(result)

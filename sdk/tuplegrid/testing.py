@@ -20,7 +20,9 @@ from tuplegrid.files.pipeline import PipelineFile, load
 from tuplegrid.server.embedded import EmbeddedServer
 from tuplegrid.server.state import StateFolder
 from tuplegrid_operator.local import LocalGrid, environment_of
+from tuplegrid_space import compute
 from tuplegrid_space.entry import AnyEntry
+from tuplegrid_space.errors import Invalid
 from tuplegrid_space.service.keeper import Keeper
 from tuplegrid_space.space import AsyncSpace
 from tuplegrid_space.store import Store
@@ -47,7 +49,7 @@ def local_server() -> Iterator[str]:
 
 @contextmanager
 def local_grid(workers: int = 2) -> Iterator[Space]:
-    """Yields a throwaway space, with worker processes that run what a GridExecutor submits."""
+    """Yields a throwaway space, with worker processes that run what executors and datasets submit."""
     stage = {
         "name": "execute",
         "execute": {},
@@ -58,7 +60,7 @@ def local_grid(workers: int = 2) -> Iterator[Space]:
     pipeline = to_pipeline(document | {"spec": {"stages": [stage]}})
 
     async def start(space: AsyncSpace) -> Callable[[AsyncSpace], Coroutine[Any, Any, None]]:
-        grid = LocalGrid(space.store, url, pipeline, Path.cwd(), partial(print, file=sys.stderr))
+        grid = LocalGrid(space.store, url, pipeline, {"execute": Path.cwd()}, partial(print, file=sys.stderr))
         await grid.scaler.register()
         running = asyncio.gather(grid.run(), Keeper(url).run())
 
@@ -94,24 +96,34 @@ def run_pipeline(file: str | Path, entries: Iterable[AnyEntry], *, timeout: floa
     with (
         local_server() as url,
         mock.patch.dict(os.environ, variables),
-        _importing_from(loaded.folder),
+        _importing_from(set(loaded.folders.values())),
+        mock.patch.object(compute, "running_in", compute.running_in),
         ThreadPoolExecutor(1) as thread,
     ):
         return thread.submit(asyncio.run, _run(loaded, inputs, url, timeout)).result()
 
 
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
+def _importing_from(folders: set[Path]) -> Iterator[None]:
     """Another pipeline's `handlers.py`, imported by an earlier test, must not stand in for this one's."""
-    own = {module.name for module in pkgutil.iter_modules([str(folder)])} - {"__main__", "conftest"}
+    own: dict[str, Path] = {}
+    for folder in folders:
+        for name in {module.name for module in pkgutil.iter_modules([str(folder)])} - {
+            "__main__",
+            "conftest",
+        }:
+            if own.setdefault(name, folder) != folder:
+                raise Invalid(
+                    f"{own[name]} and {folder} both have a module {name!r}, and run in one process here"
+                )
     namesakes = {
         name: sys.modules.pop(name)
         for name, module in list(sys.modules.items())
-        if name.partition(".")[0] in own
-        and not Path(module.__file__ or folder).resolve().is_relative_to(folder.resolve())
+        if (home := own.get(name.partition(".")[0]))
+        and not Path(module.__file__ or home).resolve().is_relative_to(home.resolve())
     }
     try:
-        with mock.patch.object(sys, "path", [str(folder), *sys.path]):
+        with mock.patch.object(sys, "path", [*map(str, folders), *sys.path]):
             yield
     finally:
         sys.modules.update(namesakes)
@@ -166,7 +178,7 @@ async def _run(loaded: PipelineFile, inputs: list[AnyEntry], url: str, timeout: 
                 each,
                 Store(each.space, url),
                 "test",
-                str(loaded.folder),
+                str(loaded.folders[each.stage.name]),
                 lambda *pipes: _RunnerThread(pipes, url, on_failure),
             )
             for each in assignments(pipeline)

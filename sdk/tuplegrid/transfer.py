@@ -97,6 +97,7 @@ class Transfer:
             self._superseded = fed
             return False
         if not fed.count:
+            await job.cancel()  # it may have barriers
             return False
         collected = msgspec.json.decode(
             (await bucket.last(f"{self._checkpoints}.collected")).data, type=Collected
@@ -135,8 +136,10 @@ class Transfer:
     async def _feed(self) -> None:
         if self._source:
             feeder = await self._space.feeder(self._pipeline, self.fed.job, text=self._source.is_table)
+            feeder.accepted = self.fed.count
             async for chunk in self._not_yet_fed(_chunks(self._source, feeder.inlet)):
                 await feeder.feed(chunk, checkpoint=self._note_fed)
+            await feeder.seal()
         self._same_input.set()
         self.fed.complete = True
         last = self._superseded

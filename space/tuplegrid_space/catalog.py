@@ -13,6 +13,8 @@ from tuplegrid_space.keys import NONE, digest
 from tuplegrid_space.template import Where
 
 FORMAT = 1
+BARRIER, GROUP = "/_barrier", "/_group"
+"""After a gather stage's id, the kinds of the entries that its workers run."""
 
 
 class Kind(msgspec.Struct, omit_defaults=True):
@@ -29,10 +31,13 @@ class Queue(msgspec.Struct, dict=True, omit_defaults=True):
     kinds: tuple[str, ...]
     where: Where = {}
     order_by: str = ""
+    gathers: str = ""
+    """The id of the stage, if its matches wait as members of a gather."""
 
     @cached_property
     def id(self) -> str:
-        return digest([sorted(self.kinds), self.where, self.order_by], size=6)
+        """A gather's outlasts edits of its template, since members must not move while it may fire."""
+        return digest(self.gathers or [sorted(self.kinds), self.where, self.order_by], size=6)
 
 
 class Station(msgspec.Struct, omit_defaults=True):
@@ -44,6 +49,8 @@ class Station(msgspec.Struct, omit_defaults=True):
     low: int
     feeds: tuple[str, ...] = ()
     """The queues that its spec says it writes to. Handlers may write to others too."""
+    ignores: tuple[str, ...] = ()
+    """Of a gather: the stages that it does not wait for."""
 
 
 class Route(msgspec.Struct, omit_defaults=True):
@@ -88,10 +95,20 @@ class Catalog(msgspec.Struct, dict=True):
         if kind not in self._layouts:
             known = self.kinds.get(kind, Kind())
             lineage = {kind, *known.bases}
-            ids = sorted(id for id, queue in self.queues.items() if lineage.intersection(queue.kinds))
-            routing = digest(ids, size=4) if ids else NONE
-            self._layouts[kind] = Layout(known.index, tuple(self.queues[id] for id in ids), routing)
+            takers = [queue for _, queue in sorted(self.queues.items()) if lineage.intersection(queue.kinds)]
+            takers += [
+                Queue((), gathers=stage)
+                for stage in self.gathers()
+                if kind in (stage + BARRIER, stage + GROUP)
+            ]
+            routing = digest([queue.id for queue in takers], size=4) if takers else NONE
+            self._layouts[kind] = Layout(known.index, tuple(takers), routing)
         return self._layouts[kind]
+
+    def gathers(self, pipeline: str | None = None) -> list[str]:
+        """The ids of the gather stages."""
+        stages = [queue.gathers for queue in self.queues.values() if queue.gathers]
+        return [stage for stage in stages if pipeline in (None, stage.partition("/")[0])]
 
     def family(self, kind: str) -> list[str]:
         """The kind and its subtypes."""
@@ -106,8 +123,8 @@ class Catalog(msgspec.Struct, dict=True):
         return self.pipelines[pipeline]
 
     def watermarks(self, queue: str) -> tuple[int, int] | None:
-        """The strictest of those that the queue's stages set."""
-        sharing = [station for station in self.stations.values() if station.queue.id == queue]
+        """The strictest of those that its stages set. A gather has none, as it waits for its writers."""
+        sharing = [s for s in self.stations.values() if s.queue.id == queue and not s.queue.gathers]
         return (min(s.high for s in sharing), min(s.low for s in sharing)) if sharing else None
 
     def knows(self, schema: Schema) -> bool:

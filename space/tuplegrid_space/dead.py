@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from tuplegrid_space import upkeep
+from tuplegrid_space import members, upkeep
 from tuplegrid_space.change import Change
 from tuplegrid_space.entry import fields_of
 from tuplegrid_space.errors import Conflict
@@ -91,15 +92,18 @@ class DeadLetters:
 
     async def _resolve(self, pages: AsyncIterator[Any], retry: bool) -> int:
         async def resolve(stored: Stored) -> bool:
-            renewed = stored._replace(
-                pack=stored.pack.but(attempts=0, failure=None, written=self._store.now())
-            )
-            try:
-                await self._store.commit(
-                    Change([stored], await upkeep.refiled(self._store, renewed) if retry else [])
-                )
-            except Conflict:
+            store = self._store
+            if retry:
+                renewed = stored._replace(pack=stored.pack.but(attempts=0, failure=None, written=store.now()))
+                with suppress(Conflict):  # somebody else got there first
+                    await store.commit(Change([stored], await upkeep.refiled(store, renewed)))
+                    return True
                 return False
-            return True
+            if not members.is_barrier(stored.key):
+                return await store.commit_if_current(Change([stored]))
+            spent = members.moved(stored, State.SPENT, through=store.bucket.seen)
+            dropped = await store.commit_if_current(Change([stored], [spent]))
+            await upkeep.rewrite(store, spent.key, upkeep.without_members)
+            return dropped
 
         return sum([sum(await asyncio.gather(*map(resolve, packs))) async for packs in pages])

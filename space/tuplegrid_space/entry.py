@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transf
 import msgspec
 
 from tuplegrid_space import limits
-from tuplegrid_space.errors import Invalid
+from tuplegrid_space.errors import Invalid, Misfit
 
 if TYPE_CHECKING:
     from tuplegrid_space.template import Template
@@ -158,7 +158,7 @@ def decode(data: msgspec.Raw, cls: type[T], *, text: bool = False) -> T:
     except msgspec.ValidationError as error:
         numeric = text and str(error).startswith(("Expected `int", "Expected `float"))
         fix = "; a number is written like 1234.5, with no unit, comma or space" if numeric else ""
-        raise Invalid(f"the entry does not fit {cls.__name__}: {error}{fix}") from None
+        raise Misfit(f"the entry does not fit {cls.__name__}: {error}{fix}") from None
 
 
 def column_key(name: str) -> str:

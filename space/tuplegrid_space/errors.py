@@ -20,6 +20,10 @@ class NoSuchSpace(Invalid):
     """The server has no space of that name."""
 
 
+class Misfit(Invalid):
+    """An entry does not fit the class that it is wanted as."""
+
+
 class TooLarge(Invalid):
     """Something is past a stated limit. Nothing was changed."""
 
@@ -57,6 +61,10 @@ class JobFailed(TuplegridError):
         super().__init__(f"job {job} left {count} dead letter(s); the first, in {first.stage}: {first.error}")
         self.count = count
         self.first = first
+
+
+class TaskFailed(TuplegridError):
+    """The stage gave up on a call: it ran past the timeout, or its process died."""
 
 
 class Missed(TuplegridError):

@@ -11,13 +11,15 @@ from typing import Any
 import msgspec
 
 from tuplegrid_space.bucket import Write
-from tuplegrid_space.catalog import Queue
+from tuplegrid_space.catalog import BARRIER, Queue
 from tuplegrid_space.change import Change
 from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.entry import Entry, Fields, Schema, column_key, encode, fields_of
 from tuplegrid_space.errors import Full, Invalid
 from tuplegrid_space.filing import Drafts
 from tuplegrid_space.gate import Gate
+from tuplegrid_space.job import AsyncJob
+from tuplegrid_space.keys import State
 from tuplegrid_space.outlet import Outlet, input_kind
 from tuplegrid_space.store import Store
 from tuplegrid_space.template import canonical, equalities, matches
@@ -34,6 +36,7 @@ class Inlet:
     """Makes inputs fit the first stage's template."""
 
     def __init__(self, pipeline: str, queue: Queue, *, text: bool = False) -> None:
+        self.pipeline = pipeline
         self.queue = queue
         self.text = text
         self._outlet = Outlet(queue.kinds[0], recast=queue.kinds[0] == input_kind(pipeline))
@@ -100,6 +103,23 @@ class Feeder:
         self.accepted = 0
         self._store = store
         self._gate = gate
+        self.barriers = [
+            Drafts(Schema(stage + BARRIER), [encode({})], job)
+            for stage in store.catalog.gathers(inlet.pipeline)
+        ]
+        """One for each gather stage. They are written before the job's first entry."""
+
+    async def _begin(self) -> None:
+        if self.barriers and not self.accepted:
+            filed = await self._store.file(self.barriers)
+            unsealed = [put._replace(key=put.key._replace(state=State.UNSEALED)) for put in filed]
+            await self._store.commit(Change(puts=unsealed))
+
+    async def seal(self) -> None:
+        """All of the job has been fed."""
+        if self.barriers:
+            await self._begin()
+            await AsyncJob(self._store, self.job).seal()
 
     async def feed(
         self,
@@ -111,6 +131,7 @@ class Feeder:
         while inputs:
             count = int(min(len(inputs), await self._room(timeout)))
             part, inputs = inputs[:count], inputs[count:]
+            await self._begin()
             notes = checkpoint(part) if checkpoint else []
             await self._store.commit(Change(drafts=self.inlet.drafts(part, self.job), notes=notes))
             self.accepted += count

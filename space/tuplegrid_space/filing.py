@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from tuplegrid_space import limits
-from tuplegrid_space.catalog import Catalog, Layout
+from tuplegrid_space.catalog import BARRIER, Catalog, Layout
 from tuplegrid_space.durations import Duration, seconds
 from tuplegrid_space.entry import Entry, Fields, Schema, check_kind, decode, encode, fields_of
 from tuplegrid_space.errors import Invalid
@@ -107,8 +107,12 @@ def _sort(
         places[place(layout, {})] = range(len(entries))
     token = name_token(kind)
     for (lane, group, indexed), positions in places.items():
-        phase = Phase.WORK if onward or lane != NONE else Phase.REST
-        yield Key(phase, State.READY, lane, token, layout.routing, NONE, NONE, group, indexed), positions
+        phase, state = Phase.WORK if onward or lane != NONE else Phase.REST, State.READY
+        if kind.endswith(BARRIER):
+            state = State.WAITING
+        elif any(queue.id == lane and queue.gathers and queue.kinds for queue in layout.queues):
+            phase, state = Phase.GATHERED, State.MEMBER
+        yield Key(phase, state, lane, token, layout.routing, NONE, NONE, group, indexed), positions
 
 
 def place(layout: Layout, fields: Fields) -> tuple[str, str, tuple[str, ...]]:
@@ -118,6 +122,8 @@ def place(layout: Layout, fields: Fields) -> tuple[str, str, tuple[str, ...]]:
     for queue in takers:
         if queue.order_by:  # a competing stage would break the order, so this one gets it alone
             return queue.id, digest([queue.id, fields.get(queue.order_by)], size=10), indexed
+        if queue.gathers:
+            return queue.id, NONE, indexed
     return "-".join([queue.id for queue in takers]) or NONE, NONE, indexed
 
 
@@ -137,6 +143,8 @@ def _within_size(run: list[msgspec.Raw]) -> Iterator[list[msgspec.Raw]]:
 
 def _free_key(key: Key, pack: Pack, now: float) -> Key:
     """The key of a pack that nobody holds."""
+    if key.state in (State.MEMBER, State.WAITING):
+        return key
     if pack.due > now:
         return key._replace(state=State.LATER, mark=wake_mark(pack.due, now))
     waits_for_turn = key.group != NONE and not pack.turn
@@ -173,6 +181,10 @@ def part_of(stored: Stored, positions: Iterable[int], **changes: Any) -> Put:
     return Put(key, pack.but(**changes) if changes else pack)
 
 
+def split(stored: Stored, positions: range, size: int) -> list[Put]:
+    return [part_of(stored, positions[start : start + size]) for start in range(0, len(positions), size)]
+
+
 def whole(stored: Stored, **changes: Any) -> Put:
     return part_of(stored, range(stored.size), **changes)
 
@@ -202,3 +214,7 @@ def shared(put: Put, readers: list[str], now: float) -> Put:
 def dead(put: Put, failure: Failure) -> Put:
     key = put.key._replace(phase=Phase.DEAD, state=State.DEAD, lane=NONE, mark=name_token(failure.stage))
     return Put(key, put.pack.but(failure=failure, turn="", on_trial="", due=0))
+
+
+def all_dead(stored: Stored, failure: Failure) -> list[Put]:
+    return [dead(put, failure) for put in split(stored, range(stored.size), 1)]

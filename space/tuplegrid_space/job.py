@@ -14,16 +14,17 @@ from typing import Any
 
 import msgspec
 
-from tuplegrid_space import filing, upkeep
+from tuplegrid_space import filing, members, upkeep
 from tuplegrid_space.change import Change
 from tuplegrid_space.dead import DeadLetter, DeadLetters
 from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.entry import class_for, decode
 from tuplegrid_space.errors import Invalid, JobFailed
 from tuplegrid_space.keys import Key, Phase, State
-from tuplegrid_space.pack import Stored
+from tuplegrid_space.pack import Put, Stored
 from tuplegrid_space.store import Store
 from tuplegrid_space.tasks import wait_for
+from tuplegrid_space.trail import Trail
 
 _PAGE = 500
 
@@ -34,7 +35,7 @@ class AsyncJob:
             raise Invalid(f"{id!r} is not a job's id")
         self.id = id
         self._store = store
-        self._work_cursor = 0
+        self._work = Trail(store, Key(Phase.WORK, job=id))
         self._result_cursor = 0
         self._batch: list[Stored] = []
         self._settling: asyncio.Task[None] | None = None
@@ -45,15 +46,15 @@ class AsyncJob:
 
     async def done(self) -> bool:
         """Whether no stage has any of this job's entries left to process."""
-        # Whatever a commit writes lands beyond the cursor, so no entry can slip past this scan.
-        pattern, page = str(Key(Phase.WORK, job=self.id)), 1
-        while records := await self._store.bucket.page(pattern, self._work_cursor, page):
-            for record in records:
-                if (stored := await self._store.unpack(record)) and await self._store.confirm(stored):
-                    return False
-                self._work_cursor = record.seq
-            page = min(page * 32, 1000)
-        return True
+        return await self._work.is_clear()
+
+    async def seal(self) -> None:
+        """Let gather stages fire with what has been fed. `submit` does this, unless it fails or is killed."""
+
+        async def sealed(_: Store, barrier: Stored) -> list[Put]:
+            return [members.moved(barrier, State.WAITING)]
+
+        await upkeep.rewrite(self._store, Key(Phase.WORK, State.UNSEALED, job=self.id), sealed)
 
     async def wait(self, timeout: Duration | None = None) -> bool:
         """Wait until the job is done, and say whether it is."""

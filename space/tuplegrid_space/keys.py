@@ -20,6 +20,7 @@ NONE = "_"
 class Phase(StrEnum):
     WORK = "w"  # a stage has yet to process it
     REST = "r"  # no stage wants it: a result, or plain content of the space
+    GATHERED = "g"  # it waits for the rest of its job
     DEAD = "d"
 
 
@@ -31,6 +32,11 @@ class State(StrEnum):
     PARKED = "parked"  # waiting for its turn in an ordered group
     DEAD = "dead"
     MANIFEST = "manifest"  # the unwritten rest of a very large commit
+    MEMBER = "member"  # of a gather
+    UNSEALED = "unsealed"  # a barrier whose job is still being fed
+    WAITING = "waiting"  # a barrier whose job has work left upstream
+    SPENT = "spent"  # a barrier that has fired, and whose members are being removed
+    FIXED = "fixed"  # part of a shared structure
 
 
 class Key(NamedTuple):
@@ -68,7 +74,7 @@ class Key(NamedTuple):
     @property
     def queues(self) -> list[str]:
         """The queues that compete for these entries."""
-        return [] if self.lane == NONE else self.lane.split("-")
+        return [] if self.lane == NONE or self.phase == Phase.GATHERED else self.lane.split("-")
 
 
 def new_id() -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
+
 from tuplegrid_space import filing
 from tuplegrid_space.catalog import Kind
 from tuplegrid_space.change import Change
-from tuplegrid_space.durations import Duration, seconds
+from tuplegrid_space.durations import Duration, deadline_of, seconds
 from tuplegrid_space.errors import LeaseExpired
 from tuplegrid_space.keys import Key, State, token_name
 from tuplegrid_space.pack import Stored
@@ -15,11 +17,12 @@ from tuplegrid_space.upkeep import tend
 
 
 class AsyncLease:
-    """While a transaction or a running handler holds the entry, both methods wait to see what becomes of it."""
+    """While a transaction or a running handler holds the entry, `renew` and `cancel` wait to see what becomes of it."""
 
-    def __init__(self, store: Store, key: Key) -> None:
+    def __init__(self, store: Store, key: Key, expires: float = 0) -> None:
         self._store = store
         self._key = key
+        self._expires = expires
 
     async def renew(self, duration: Duration | None) -> None:
         """Keep the entry for this long from now, or with None for ever. Raises LeaseExpired if it is gone."""
@@ -28,7 +31,7 @@ class AsyncLease:
             stored, now = await self._find(), self._store.now()
             renewed = filing.freed(filing.whole(stored, expires=0 if length is None else now + length), now)
             if await self._store.commit_if_current(Change([stored], [renewed])):
-                self._key = renewed.key
+                self._key, self._expires = renewed.key, renewed.pack.expires
                 return
 
     async def cancel(self) -> None:
@@ -36,6 +39,29 @@ class AsyncLease:
         while True:
             if await self._store.commit_if_current(Change([await self._find()])):
                 return
+
+    async def wait_taken(self, timeout: Duration | None = None) -> bool:
+        """Wait until a taker or a stage has committed to the entry's removal, and say whether one has.
+
+        Raises LeaseExpired if it is a dead letter, or if its lease ends before it is seen to be gone.
+        """
+        store, deadline = self._store, deadline_of(timeout)
+        while stored := await store.get(self._key) or await self._follow():
+            if stored.key.state == State.DEAD:
+                raise LeaseExpired(
+                    f"the entry is a dead letter: {stored.pack.failure and stored.pack.failure.error}"
+                )
+            self._key = stored.key
+            if stored.pack.expired(store.now()) and stored.key.state != State.HELD:
+                break
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            async with store.bucket.changes([str(stored.key)]) as changed:
+                if await store.confirm(stored):
+                    await wait_for(changed, min(left, 1))
+        if 0 < self._expires <= store.now() and self._key.state != State.HELD:
+            raise LeaseExpired("the entry's lease has ended")
+        return True
 
     async def _find(self) -> Stored:
         stored = await self._store.get(self._key) or await self._follow()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from typing import Generic, Self, TypeVar
 
@@ -12,8 +13,8 @@ from tuplegrid_space.bucket import Record
 from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.errors import Conflict, Missed
 from tuplegrid_space.keys import Key, State, token_name
-from tuplegrid_space.pack import parse
-from tuplegrid_space.search import select
+from tuplegrid_space.pack import Stored, parse
+from tuplegrid_space.search import READABLE, Match, Search, Seen, select
 from tuplegrid_space.store import CATALOG, Store
 from tuplegrid_space.tasks import wait_for
 from tuplegrid_space.template import Template
@@ -23,10 +24,18 @@ T = TypeVar("T")
 _MOST_UNREAD_BYTES = 256 * 2**20
 
 
+def _has_appeared(stored: Stored) -> bool:
+    """One that is held, or waits for its next attempt, will not be announced again."""
+    return stored.key.state in (*READABLE, State.HELD) or (
+        stored.key.state == State.LATER and bool(stored.pack.failure)
+    )
+
+
 class AsyncListener(Generic[T]):
     """An iterator of entries. Where it may have missed some it raises Missed, and can then be read on."""
 
-    def __init__(self, store: Store, template: Template[T]) -> None:
+    def __init__(self, store: Store, template: Template[T], *, existing: bool = False) -> None:
+        """With `existing`, it begins with the matches that are there already."""
         self._store = store
         self._template = template
         self._unread: deque[Record | Missed] = deque()
@@ -36,6 +45,9 @@ class AsyncListener(Generic[T]):
         """That of the entry last returned."""
         self._arrived = asyncio.Event()
         self._subscription = AsyncExitStack()
+        self._seen, self._seen_through = Seen(), 0
+        """What was written while the existing entries were being read comes both ways."""
+        self._existing = Search(store, [template], _has_appeared).everything(self._seen) if existing else None
 
     async def start(self) -> Self:
         # Every kind, because a subtype's first entry can arrive before a subscription to it could.
@@ -72,11 +84,27 @@ class AsyncListener(Generic[T]):
         deadline = deadline_of(timeout)
         while not self._entries:
             self._arrived.clear()
-            if self._unread:
+            if self._existing:
+                await self._open_existing(self._existing)
+            elif self._unread:
                 await self._open(self._unread.popleft())
             elif not await wait_for(self._arrived, deadline - time.monotonic()):
                 return None
         return self._entries.popleft()
+
+    async def get_many(self, timeout: Duration | None) -> list[T]:
+        """The next entry, and those that came with it."""
+        if (first := await self.get(timeout)) is None:
+            return []
+        entries, self._entries = [first, *self._entries], deque()
+        return entries
+
+    async def _open_existing(self, matches: AsyncIterator[Match]) -> None:
+        if match := await anext(matches, None):
+            self.kind = match.stored.kind
+            self._entries.extend(match.entries)
+        else:
+            self._existing, self._seen_through = None, (await self._store.bucket.info())["state"]["last_seq"]
 
     async def _open(self, item: Record | Missed) -> None:
         if isinstance(item, Missed):
@@ -87,7 +115,9 @@ class AsyncListener(Generic[T]):
             raw = await self._store.entries(stored)
         except Conflict:
             raise Missed("an entry over 512 KiB was taken before the listener could fetch it") from None
-        found = select(self._store.catalog, [self._template], stored.kind, raw, stored.pack.text)
+        found = list(select(self._store.catalog, [self._template], stored.kind, raw, stored.pack.text))
+        if stored.seq <= self._seen_through:
+            found = [found[i] for i in self._seen.add(stored, [position for position, _ in found])]
         self.kind = stored.kind
         self._entries.extend(entry for _, entry in found)
 

@@ -44,6 +44,21 @@ class Match(NamedTuple):
         )
 
 
+class Seen:
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = defaultdict(int)
+        """For each origin, a bit for each number."""
+
+    def add(self, stored: Stored, positions: Sequence[int]) -> list[int]:
+        """Returns the indexes of those positions whose entries are new."""
+        origin, numbers = stored.pack.origin, stored.pack.numbers
+        new = [
+            i for i, position in enumerate(positions) if not self._numbers[origin] >> numbers[position] & 1
+        ]
+        self._numbers[origin] |= sum(1 << numbers[position] for position in positions)
+        return new
+
+
 def patterns_for(catalog: Catalog, template: Template[Any]) -> Iterator[Key]:
     """Filters that together cover every key under which a match can be."""
     if not template.kind:
@@ -176,18 +191,14 @@ class Search:
         keys = {match.stored.key for match in taken}
         self._ahead = {s.key: s for s in written if s.key in keys and self._eligible(s)} | self._ahead
 
-    async def everything(self) -> AsyncIterator[Match]:
+    async def everything(self, seen: Seen | None = None) -> AsyncIterator[Match]:
         """Each entry that matches throughout, once, even if it moves meanwhile."""
-        seen: dict[str, int] = defaultdict(int)  # for each origin, a bit for each number
+        seen = seen or Seen()
         for pattern in self.patterns():
             async for packs in self._store.scan(pattern):
                 for stored in await self._store.current(filter(self._may_match, packs)):
-                    if match := await self._match(stored):
-                        origin, numbers = stored.pack.origin, stored.pack.numbers
-                        new = [i for i, p in enumerate(match.positions) if not seen[origin] >> numbers[p] & 1]
-                        seen[origin] |= sum(1 << numbers[p] for p in match.positions)
-                        if new:
-                            yield match.pick(new)
+                    if (match := await self._match(stored)) and (new := seen.add(stored, match.positions)):
+                        yield match.pick(new)
 
 
 def _enough(packs: Iterator[Stored], entries: int, most: int) -> list[Stored]:

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tuplegrid_space import filing
 from tuplegrid_space.bucket import Write
@@ -24,11 +24,18 @@ from tuplegrid_space.lease import AsyncLease
 from tuplegrid_space.listener import AsyncListener
 from tuplegrid_space.operations import Operations
 from tuplegrid_space.pack import Stored
+from tuplegrid_space.query import AsyncQuery, chain_of
 from tuplegrid_space.search import READABLE, TAKEABLE, Match, Search
 from tuplegrid_space.status import SpaceStatus, observe
 from tuplegrid_space.store import Store
+from tuplegrid_space.structures.barrier import AsyncBarrier
+from tuplegrid_space.structures.dictionary import AsyncDictionary
 from tuplegrid_space.template import Like, Template, as_template
 from tuplegrid_space.transaction import AsyncTransaction
+
+if TYPE_CHECKING:
+    from tuplegrid_space.compute.dataset import AsyncDataset
+    from tuplegrid_space.sync import Space
 
 T = TypeVar("T")
 
@@ -53,6 +60,10 @@ class AsyncSpace(Operations):
     @property
     def name(self) -> str:
         return self.store.bucket.space
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened
 
     async def _open(self) -> Self:
         if self._closed:
@@ -93,7 +104,7 @@ class AsyncSpace(Operations):
         """
         await self
         change = Change(puts=await self.store.file(filing.draft([entry], kind, lease, delay)))
-        key = change.puts[0].key
+        key, pack, _ = change.puts[0]
         if id is not None:
             change.notes.append(Write(f"i.{digest(id)}", str(key).encode(), expect=0))
         try:
@@ -102,7 +113,7 @@ class AsyncSpace(Operations):
             if id is None or not (first := await self.store.bucket.last(change.notes[0].key)).data:
                 raise
             key = Key.parse(first.data.decode())
-        return AsyncLease(self.store, key)
+        return AsyncLease(self.store, key, pack.expires)
 
     async def write_drafts(self, drafts: list[filing.Drafts]) -> None:
         await self
@@ -210,6 +221,45 @@ class AsyncSpace(Operations):
         await self
         return await AsyncListener(self.store, as_template(template)).start()
 
+    async def query(
+        self, template: Like[Any], *processors: Callable[..., Any], timeout: Duration | None = None
+    ) -> AsyncQuery:
+        """The matches that exist and all that arrive, passed through the processors, and left in the space.
+
+        It ends when none has come for `timeout`.
+        """
+        chain = chain_of(processors, sync=False)
+        return AsyncQuery(await self.follow(template), chain, timeout)
+
+    async def follow(self, template: Like[T]) -> AsyncListener[T]:
+        """Like `notify`, but it begins with the matches that exist."""
+        await self
+        listener = await AsyncListener(self.store, as_template(template), existing=True).start()
+        await self.finder.catch_up([as_template(template)])
+        return listener
+
+    def dictionary(self, name: str) -> AsyncDictionary:
+        return AsyncDictionary(self, name)
+
+    def barrier(self, name: str, parties: int) -> AsyncBarrier:
+        return AsyncBarrier(self, name, parties)
+
+    def dataset(self, *source: Any, **options: Any) -> AsyncDataset:
+        """As `Space.dataset`."""
+        from tuplegrid_space.compute.dataset import AsyncDataset
+
+        return AsyncDataset(self._blocking().dataset(*source, **options))
+
+    async def run_sync(self, use: Callable[[Space], T]) -> T:
+        """Call a function in a thread, with this space as a Space: for arrays, matrices and data streams."""
+        await self
+        return await asyncio.to_thread(use, self._blocking())
+
+    def _blocking(self) -> Space:
+        from tuplegrid_space.sync import Space
+
+        return Space(self, asyncio.get_running_loop())
+
     async def status(self) -> SpaceStatus:
         """Each stage's queue, totals and replicas, as `tuplegrid status --json` shows them."""
         await self
@@ -243,6 +293,7 @@ class AsyncSpace(Operations):
             else:
                 for chunk in feeder.inlet.chunks(entries):
                     await feeder.feed(chunk, timeout)
+            await feeder.seal()
         return job
 
     def job(self, id: str) -> AsyncJob:
@@ -264,4 +315,6 @@ def submitting(feeder: Feeder, job: object) -> Iterator[None]:
             error.job, error.accepted = job, feeder.accepted
         elif feeder.accepted:
             error.add_note(f"The first {feeder.accepted:,} entries were accepted, as job {feeder.job}.")
+        if feeder.accepted and feeder.barriers:
+            error.add_note("Its gather stages wait until you call the job's `seal` or `cancel`.")
         raise

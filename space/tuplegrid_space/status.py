@@ -35,6 +35,8 @@ class StageStatus(msgspec.Struct, kw_only=True):
     running: int
     delayed: int
     parked: int
+    """Waiting for their turn in an ordered group, or as a gather's barriers."""
+    gathered: int
     high: int
     low: int
     replicas: int
@@ -119,7 +121,12 @@ def _stage(catalog: Catalog, census: Census, pipeline: str, station: Station) ->
         depth=states.total(),
         running=min(sum(report.busy for report in reports), states.total()),
         delayed=states[State.LATER],
-        parked=states[State.PARKED],
+        parked=states[State.PARKED] + states[State.UNSEALED] + states[State.WAITING],
+        gathered=sum(
+            n
+            for cell, n in census.cells.items()
+            if cell.phase == Phase.GATHERED and cell.lane == station.queue.id
+        ),
         high=station.high,
         low=station.low,
         replicas=len(reports),

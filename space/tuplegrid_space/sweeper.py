@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from tuplegrid_space import blobs
+from tuplegrid_space import blobs, members
 from tuplegrid_space.bucket import Record, Write
 from tuplegrid_space.change import Change
+from tuplegrid_space.keys import State
+from tuplegrid_space.pack import Stored
 from tuplegrid_space.store import Store
 
 WRITE_IDS_KEPT = 24 * 3600.0
@@ -26,12 +28,14 @@ class Sweeper:
 
     async def sweep(self) -> None:
         store = self._store
+        awaited: set[tuple[str, str]] = set()
         for pattern in ("e.>", "b.*.ref", "r.*", "n.>"):
             async for record in self._unseen(pattern):
                 if not record.data:
                     await store.erase(record.key, record.seq)
                 elif pattern == "e.>":
-                    await store.unpack(record)
+                    if (stored := await store.unpack(record)) and stored.key.state == State.MEMBER:
+                        await self._report_if_orphaned(stored, awaited)
                 elif record.data == blobs.PENDING:
                     self._pending_blobs[record] = store.now()
         await self._drop_unclaimed_blobs()
@@ -47,6 +51,16 @@ class Sweeper:
                 if record.seq <= self._horizon:
                     yield record
             self._cursors[pattern] = min(records[-1].seq, self._horizon) if records else self._horizon
+
+    async def _report_if_orphaned(self, member: Stored, awaited: set[tuple[str, str]]) -> None:
+        """No gather will ever take a member that has no barrier, so it becomes a dead letter."""
+        store, queue = self._store, self._store.catalog.queues.get(member.key.lane)
+        if not queue or (gather := (queue.gathers, member.key.job)) in awaited:
+            return
+        if await members.has_barrier(store, *gather):
+            awaited.add(gather)
+        else:
+            await store.commit_if_current(Change([member], members.too_late(store, member, queue.gathers)))
 
     async def _drop_unclaimed_blobs(self) -> None:
         for record, noticed in list(self._pending_blobs.items()):

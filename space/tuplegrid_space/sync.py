@@ -2,87 +2,50 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
+import math
 import os
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
-
-import uvloop
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from tuplegrid_space import filing
 from tuplegrid_space.dead import DeadLetter, DeadLetters
 from tuplegrid_space.durations import Duration
 from tuplegrid_space.entry import AnyEntry, Entry
-from tuplegrid_space.errors import Invalid
 from tuplegrid_space.job import AsyncJob
 from tuplegrid_space.lease import AsyncLease
 from tuplegrid_space.listener import AsyncListener
 from tuplegrid_space.operations import Operations
+from tuplegrid_space.query import Query, chain_of
+from tuplegrid_space.shell import Shell, blocking
 from tuplegrid_space.space import AsyncSpace, submitting
+from tuplegrid_space.store import Store
+from tuplegrid_space.structures.stream import DataStream
+from tuplegrid_space.structures.sync import Barrier, Dictionary
 from tuplegrid_space.template import Like
 from tuplegrid_space.transaction import AsyncTransaction
 
-A = TypeVar("A")
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+    from tuplegrid_space.compute.dataset import Dataset, Files
+    from tuplegrid_space.structures.array import Array, Matrix
+
 Ops = TypeVar("Ops", bound=Operations)
 T = TypeVar("T")
-P = ParamSpec("P")
-
-_starting = threading.Lock()
 
 
-@functools.cache
-def _loop_of(process: int) -> asyncio.AbstractEventLoop:
-    loop = uvloop.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="tuplegrid", daemon=True).start()
-    return loop
+class Lease(Shell[AsyncLease]):
+    renew = blocking(AsyncLease.renew)
+    cancel = blocking(AsyncLease.cancel)
+    wait_taken = blocking(AsyncLease.wait_taken)
 
 
-class _Shell(Generic[A]):
-    def __init__(self, inner: A) -> None:
-        self._inner = inner
-        self._process = os.getpid()
-        with _starting:
-            self._loop = _loop_of(self._process)
-
-    def _run(self, call: Coroutine[Any, Any, T]) -> T:
-        if os.getpid() != self._process:
-            call.close()
-            raise Invalid("a connection to the space does not survive a fork: connect in the child process")
-        future = asyncio.run_coroutine_threadsafe(call, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # on Ctrl-C
-
-    def _iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
-        async def step() -> T | None:
-            return await anext(items, None)
-
-        while (item := self._run(step())) is not None:
-            yield item
-
-
-def _blocking(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], T]:
-    @functools.wraps(method)
-    def call(self: _Shell[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._run(method(self._inner, *args, **kwargs))
-
-    return call
-
-
-class Lease(_Shell[AsyncLease]):
-    renew = _blocking(AsyncLease.renew)
-    cancel = _blocking(AsyncLease.cancel)
-
-
-class Job(_Shell[AsyncJob]):
-    done = _blocking(AsyncJob.done)
-    wait = _blocking(AsyncJob.wait)
-    cancel = _blocking(AsyncJob.cancel)
+class Job(Shell[AsyncJob]):
+    done = blocking(AsyncJob.done)
+    wait = blocking(AsyncJob.wait)
+    seal = blocking(AsyncJob.seal)
+    cancel = blocking(AsyncJob.cancel)
 
     @property
     def id(self) -> str:
@@ -107,19 +70,19 @@ class Job(_Shell[AsyncJob]):
                 raise
 
     def dead_letters(self) -> Iterator[DeadLetter]:
-        return self._iterate(self._inner.dead_letters())
+        return self.iterate_async(AsyncJob.dead_letters)
 
 
-class Dead(_Shell[DeadLetters]):
-    count = _blocking(DeadLetters.count)
-    retry = _blocking(DeadLetters.retry)
-    drop = _blocking(DeadLetters.drop)
+class Dead(Shell[DeadLetters]):
+    count = blocking(DeadLetters.count)
+    retry = blocking(DeadLetters.retry)
+    drop = blocking(DeadLetters.drop)
 
     def list(self, *, stage: str | None = None, job: str | None = None) -> Iterator[DeadLetter]:
-        return self._iterate(self._inner.list(stage=stage, job=job))
+        return self.iterate_async(lambda dead: dead.list(stage=stage, job=job))
 
 
-class Listener(_Shell[AsyncListener[T]]):
+class Listener(Shell[AsyncListener[T]]):
     """An iterator of entries. Where it may have missed some it raises Missed, and can then be read on."""
 
     def get(self, timeout: Duration | None = None) -> T | None:
@@ -141,12 +104,12 @@ class Listener(_Shell[AsyncListener[T]]):
         self.close()
 
 
-class _Operations(_Shell[Ops]):
-    read = _blocking(Operations.read)
-    take = _blocking(Operations.take)
-    read_if_exists = _blocking(Operations.read_if_exists)
-    take_if_exists = _blocking(Operations.take_if_exists)
-    take_many = _blocking(Operations.take_many)
+class _Operations(Shell[Ops]):
+    read = blocking(Operations.read)
+    take = blocking(Operations.take)
+    read_if_exists = blocking(Operations.read_if_exists)
+    take_if_exists = blocking(Operations.take_if_exists)
+    take_many = blocking(Operations.take_many)
 
     def write_many(
         self,
@@ -164,21 +127,21 @@ class _Operations(_Shell[Ops]):
 class Transaction(_Operations[AsyncTransaction]):
     """All of it happens, or none. As a context manager it commits on exit, and aborts on an exception."""
 
-    write = _blocking(AsyncTransaction.write)
-    count = _blocking(AsyncTransaction.count)
-    prepare = _blocking(AsyncTransaction.prepare)
-    commit = _blocking(AsyncTransaction.commit)
-    abort = _blocking(AsyncTransaction.abort)
+    write = blocking(AsyncTransaction.write)
+    count = blocking(AsyncTransaction.count)
+    prepare = blocking(AsyncTransaction.prepare)
+    commit = blocking(AsyncTransaction.commit)
+    abort = blocking(AsyncTransaction.abort)
 
     def submit(self, pipeline: str, entries: AnyEntry | Iterable[AnyEntry]) -> Job:
         """Feed a pipeline one job, whole, when the transaction commits. It does not wait at the watermark."""
         in_hand = entries if isinstance(entries, dict | Entry) else list(entries)
-        return Job(self._run(self._inner.submit(pipeline, in_hand)))
+        return Job(self._run(self._inner.submit(pipeline, in_hand)), self._loop)
 
     @property
     def space(self) -> Space:
         """The space itself, for whatever should not be part of the transaction."""
-        return Space(self._inner.space)
+        return Space(self._inner.space, self._loop)
 
     def __enter__(self) -> Self:
         return self
@@ -190,11 +153,11 @@ class Transaction(_Operations[AsyncTransaction]):
 class Space(_Operations[AsyncSpace]):
     """A connection to one space. It is safe to share between threads."""
 
-    count = _blocking(AsyncSpace.count)
-    clear = _blocking(AsyncSpace.clear)
-    change = _blocking(AsyncSpace.change)
-    status = _blocking(AsyncSpace.status)
-    close = _blocking(AsyncSpace.close)
+    count = blocking(AsyncSpace.count)
+    clear = blocking(AsyncSpace.clear)
+    change = blocking(AsyncSpace.change)
+    status = blocking(AsyncSpace.status)
+    close = blocking(AsyncSpace.close)
 
     @classmethod
     def connect(cls, name: str, url: str | None = None, *, transient: bool = False) -> Self:
@@ -209,13 +172,17 @@ class Space(_Operations[AsyncSpace]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels as its name. A worker connects with its own credentials."""
+        return _shared, (self.name,)
+
     @property
     def name(self) -> str:
         return self._inner.name
 
     @property
     def dead(self) -> Dead:
-        return Dead(self._inner.dead)
+        return Dead(self._inner.dead, self._loop)
 
     def write(
         self,
@@ -230,23 +197,79 @@ class Space(_Operations[AsyncSpace]):
 
         A dict needs a `kind`. A write whose `id` was used in the last 24 hours adds nothing.
         """
-        return Lease(self._run(self._inner.write(entry, kind=kind, lease=lease, delay=delay, id=id)))
+        return Lease(
+            self._run(self._inner.write(entry, kind=kind, lease=lease, delay=delay, id=id)), self._loop
+        )
 
     def contents(self, template: Like[T]) -> Iterator[T]:
         """Every match that stays readable for the whole iteration, once. It is no snapshot."""
-        for entries in self._iterate(self._inner.pages(template)):
+        for entries in self.iterate_async(lambda space: space.pages(template)):
             yield from entries
 
     def notify(self, template: Like[T]) -> Listener[T]:
         """Listen for the matching entries that are written from now on."""
-        return Listener(self._run(self._inner.notify(template)))
+        return Listener(self._run(self._inner.notify(template)), self._loop)
 
-    def run_async(self, use: Callable[[AsyncSpace], Coroutine[Any, Any, T]]) -> T:
-        """Run a coroutine on the async space behind this one, and wait for it."""
-        return self._run(use(self._inner))
+    def query(
+        self, template: Like[Any], *processors: Callable[..., Any], timeout: Duration | None = None
+    ) -> Query:
+        """The matches that exist and all that arrive, passed through the processors, and left in the space.
+
+        It ends when none has come for `timeout`.
+        """
+        chain = chain_of(processors, sync=True)
+        return Query(Listener(self._run(self._inner.follow(template)), self._loop), chain, timeout)
+
+    @overload
+    def dataset(self, source: Like[T] | Iterable[T], **options: Any) -> Dataset[T]: ...
+    @overload
+    def dataset(self, *, files: Files, **options: Any) -> Dataset[str]: ...
+    def dataset(self, source: Any = None, **options: Any) -> Dataset[Any]:
+        """The items of an iterable, the entries that match a template, or the lines of `files`.
+
+        The options are `encoding`, `partition_size`, `progress`, and those of a GridExecutor.
+        """
+        from tuplegrid_space.compute.dataset import dataset_of
+
+        return dataset_of(self, source, **options)
+
+    def dictionary(self, name: str) -> Dictionary:
+        return Dictionary(self, name)
+
+    def barrier(self, name: str, parties: int) -> Barrier:
+        return Barrier(self, name, parties)
+
+    def stream(self, name: str) -> DataStream:
+        return DataStream(self, name)
+
+    def array(
+        self,
+        name: str,
+        values: ArrayLike | None = None,
+        *,
+        shape: int | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Array:
+        """The one of that name. With `values`, or a `shape` of zeros, a new one takes its place."""
+        from tuplegrid_space.structures.array import Array
+
+        return Array.named(self, name, values, shape, dtype)
+
+    def matrix(
+        self,
+        name: str,
+        values: ArrayLike | None = None,
+        *,
+        shape: tuple[int, int] | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Matrix:
+        """The one of that name. With `values`, or a `shape` of zeros, a new one takes its place."""
+        from tuplegrid_space.structures.array import Matrix
+
+        return Matrix.named(self, name, values, shape, dtype)
 
     def transaction(self) -> Transaction:
-        return Transaction(self._inner.transaction())
+        return Transaction(self._inner.transaction(), self._loop)
 
     def submit(
         self, pipeline: str, entries: AnyEntry | Iterable[AnyEntry], *, timeout: Duration | None = None
@@ -259,8 +282,18 @@ class Space(_Operations[AsyncSpace]):
         with submitting(feeder, job := self.job(feeder.job)):
             for chunk in feeder.inlet.chunks(entries):
                 self._run(feeder.feed(chunk, timeout))
+            self._run(feeder.seal())
         return job
 
     def job(self, id: str) -> Job:
         """A job by its id, from any client."""
-        return Job(self._inner.job(id))
+        return Job(self._inner.job(id), self._loop)
+
+
+def _shared(name: str) -> Space:
+    return _connected(name, os.getpid())
+
+
+@functools.cache
+def _connected(name: str, process: int) -> Space:
+    return Space(AsyncSpace(Store(name, None, patience=math.inf)))

@@ -71,6 +71,7 @@ class AsyncTransaction(Operations):
         feeder = await self.space.feeder(pipeline)
         for chunk in feeder.inlet.chunks(entries):
             await self.write_drafts(feeder.inlet.drafts(chunk, feeder.job))
+        await self.write_drafts(feeder.barriers)
         return self.space.job(feeder.job)
 
     async def _get(

@@ -11,12 +11,12 @@ import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from tuplegrid_space import filing
+from tuplegrid_space import filing, members
 from tuplegrid_space.census import LEASE, Census, read_receipt
 from tuplegrid_space.change import Change
 from tuplegrid_space.errors import Conflict
 from tuplegrid_space.holders import WORKER_HOLD, deadline_of_hold, hold_of, is_timed
-from tuplegrid_space.keys import NONE, Key, State, token_name
+from tuplegrid_space.keys import NONE, Key, Phase, State, token_name
 from tuplegrid_space.pack import Failure, Put, Stored
 from tuplegrid_space.store import Store
 
@@ -52,6 +52,9 @@ async def _tend_cell(store: Store, census: Census, cell: Key) -> float:
         case State.SHARED:
             await rewrite(store, cell, _without_dead_readers)
             return census.at + LEASE / 2
+        case State.MEMBER | State.UNSEALED | State.WAITING | State.SPENT:
+            if cell.lane not in store.catalog.queues and not await store.refresh():
+                await _dissolve_gather(store, cell.lane)
         case State.READY | State.PARKED | State.LATER:
             if cell.mark != NONE and filing.mark_time(cell.mark) <= census.at:
                 await rewrite(store, cell, _timed_out)
@@ -93,6 +96,28 @@ async def cancel_job(store: Store, job: str) -> None:
         return None
 
     await rewrite(store, Key(job=job), drop)
+
+
+async def without_members(store: Store, spent: Stored) -> list[Put]:
+    stage, through = members.stage_of(spent), members.through_of(spent)
+
+    async def drop(store: Store, member: Stored) -> list[Put]:
+        return [] if member.seq <= through else members.too_late(store, member, stage)
+
+    await rewrite(store, members.pattern_of(stage, spent.key.job), drop)
+    return []
+
+
+async def _dissolve_gather(store: Store, lane: str) -> None:
+    """Its stage is gone. The barriers go first, so that none fires with some of its members."""
+
+    async def drop(store: Store, stored: Stored) -> list[Put] | None:
+        if not members.is_barrier(stored.key):
+            return None
+        return await without_members(store, stored) if stored.key.state == State.SPENT else []
+
+    await rewrite(store, Key(Phase.WORK, lane=lane), drop)
+    await rewrite(store, Key(Phase.GATHERED, lane=lane), refiled)
 
 
 async def refiled(store: Store, stored: Stored) -> list[Put]:

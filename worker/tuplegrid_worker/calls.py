@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tuplegrid_space import limits
-from tuplegrid_space.entry import Entry, Schema, class_for, column_key, decode
-from tuplegrid_space.errors import Invalid
+from tuplegrid_space.entry import Schema, class_for, column_key, decode, encode
+from tuplegrid_space.errors import Invalid, Misfit, TooLarge
 from tuplegrid_space.keys import NONE, new_id
 from tuplegrid_space.outlet import Outlet
 from tuplegrid_space.pack import Pack
+from tuplegrid_space.processors import Processor, Takes, outputs_of
 from tuplegrid_worker.context import Context, Reject, Retry
-from tuplegrid_worker.handler import Handler
 from tuplegrid_worker.protocol import Detail, Fate, Setup, Task
 
 if TYPE_CHECKING:
@@ -61,20 +61,19 @@ class Outputs:
         self.schemas.append(self._outlet.schema_of(output))
 
     def add_result(self, result: Any) -> None:
-        if isinstance(result, (dict, Entry, str, bytes)) or not isinstance(result, Iterable):
-            self.add(result)
-        else:
-            for output in result:
-                self.add(output)
+        for output in outputs_of(result):
+            self.add(output)
 
 
 class Caller:
-    def __init__(self, setup: Setup, handler: Handler, url: str | None) -> None:
+    def __init__(self, setup: Setup, handler: Processor, url: str | None) -> None:
         self.handler = handler
         self.outlet = setup.assignment.outlet
         self._setup = setup
         self._stage = setup.assignment.stage
         self._url = url
+        kinds, take = frozenset(setup.assignment.queue.kinds), self._stage.take
+        self._own_kinds = kinds if take and (take.kind or kinds & self.outlet.kinds) else frozenset()
 
     def steps(self, task: Task) -> Iterator[tuple[Item, ...]]:
         wanted = self.handler.entry_class
@@ -87,22 +86,19 @@ class Caller:
         return zip(items) if task.step == 1 else iter(lambda: tuple(islice(items, task.step)), ())
 
     def argument(self, items: tuple[Item, ...]) -> Any:
-        try:
-            if self._stage.batch:
-                return [decode(pack.entries[position], cls, text=pack.text) for cls, pack, position in items]
-            cls, pack, position = items[0]
-            return decode(pack.entries[position], cls, text=pack.text)
-        except Invalid as error:
-            raise Unusable(error) from None
+        if self.handler.takes is Takes.LIST:
+            return [decode(pack.entries[position], cls, text=pack.text) for cls, pack, position in items]
+        cls, pack, position = items[0]
+        return decode(pack.entries[position], cls, text=pack.text)
 
     def refuse_endless_loop(self, items: tuple[Item, ...], outputs: Outputs) -> None:
         """The spec cannot show that a handler hands back its entry unchanged, and in the same kind."""
-        if not self._stage.take:
+        if not self._own_kinds:
             return
         _, pack, position = items[0]
         for output, schema in zip(outputs.encoded, outputs.schemas, strict=True):
-            lineage = (schema.kind, *schema.bases) if schema else (self.outlet.kind,)
-            if self._stage.take.kind in lineage and output == pack.entries[position]:
+            lineage = (schema.kind, *schema.bases) if schema else self.outlet.kinds
+            if output == pack.entries[position] and self._own_kinds.intersection(lineage):
                 raise Unusable(
                     "the handler returned its entry unchanged, so the stage takes exactly what it writes and would"
                     " never finish; change a field that `take` tests, or give the stage a `write`"
@@ -121,7 +117,24 @@ class Caller:
             job=None if task.job == NONE else task.job,
             open_space=self._transaction,
         )
+        if task.states:
+            context.key, context.state = task.states[ids[0]]
         return {self.handler.context_parameter: context}
+
+    def success(self, outputs: Outputs, keywords: dict[str, Context], change: Any) -> Detail | None:
+        context = next(iter(keywords.values())) if keywords else None
+        if (
+            change is None
+            and not any(outputs.schemas)
+            and not (context and (context.tallies or self._stage.state_by or self._stage.gather))
+        ):
+            return None
+        detail = Detail(schemas=outputs.schemas, tallies=context.tallies if context else {})
+        if change is not None:
+            detail.change = msgspec.Raw(msgspec.json.encode(change))
+        if context and self._stage.state_by:
+            detail.state = _state_of(context)
+        return detail
 
     @cached_property
     def _space(self) -> AsyncSpace:
@@ -144,20 +157,17 @@ def transaction_of(keywords: dict[str, Context]) -> Any:
     return next((vars(context).get("space") for context in keywords.values()), None)
 
 
-def success(outputs: Outputs, keywords: dict[str, Context], change: Any) -> Detail | None:
-    tallies = next(iter(keywords.values())).tallies if keywords else None
-    if change is None and not tallies and not any(outputs.schemas):
-        return None
-    detail = Detail(schemas=outputs.schemas, tallies=tallies or {})
-    if change is not None:
-        detail.change = msgspec.Raw(msgspec.json.encode(change))
-    return detail
+def _state_of(context: Context) -> msgspec.Raw:
+    try:
+        return encode(context.state)
+    except Invalid as error:
+        raise Unusable(f"context.state cannot be stored: {error}") from None
 
 
 def failure(error: BaseException, argument: Any) -> Detail:
     if isinstance(error, Retry):
         return Detail(Fate.DEFERRED, str(error), after=error.after)
-    if isinstance(error, Unusable):
+    if isinstance(error, Unusable | Misfit | TooLarge):
         return Detail(Fate.REJECTED, _text(str(error), 1000))
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OURS)]

@@ -37,6 +37,10 @@ class Context:
     params: dict[str, Any] = field(default_factory=dict)
     stage: str = ""
     job: str | None = None
+    key: Any = None
+    """The value of the field that `gather.by` or `stateBy` names."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """With `stateBy`, that key's state. Changes to it commit with the entry."""
     tallies: dict[str, float] = field(default_factory=dict, repr=False)
     """Amounts to add to the stage's running totals when the entry commits."""
     open_space: Callable[[], Any] = field(default=_no_space, repr=False)

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.pack import Pack
-from tuplegrid_worker.protocol import HELLO, Detail, Fate, Line, Setup, Task, decode_lines, frame
+from tuplegrid_worker.protocol import HELLO, Detail, Fate, Line, Setup, States, Task, decode_lines, frame
 from tuplegrid_worker.tether import Tethered, describe_exit
 
 
@@ -184,12 +184,14 @@ class Crew:
     def tasks(self) -> int:
         return sum(len(runner.tasks) for runner in self.runners)
 
-    def start(self, packs: list[tuple[str, Pack]], job: str, step: int, seconds: float) -> Progress | None:
+    def start(
+        self, packs: list[tuple[str, Pack]], job: str, step: int, seconds: float, states: States
+    ) -> Progress | None:
         """None if no runner is ready."""
         runner = min(
             (each for each in self.runners if each.slots), key=lambda each: len(each.tasks), default=None
         )
-        task = Task(next(self._task_ids), time.monotonic() + seconds, step, job, packs)
+        task = Task(next(self._task_ids), time.monotonic() + seconds, step, job, packs, states)
         return runner.start(task, sum(len(pack.numbers) for _, pack in packs)) if runner else None
 
     async def dismiss(self) -> None:

@@ -1,4 +1,4 @@
-"""Imports a handler, and reads from its signature how it wants to be called."""
+"""Imports a stage's handlers, and checks them against its spec."""
 
 from __future__ import annotations
 
@@ -7,55 +7,71 @@ import importlib
 import inspect
 import sys
 import traceback
-import types
-import typing
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial, wraps
 from typing import Any
 
 import msgspec
 
+from tuplegrid_space import compute
 from tuplegrid_space.entry import Entry
 from tuplegrid_space.errors import Invalid
+from tuplegrid_space.processors import Processor, Takes, pipe, pipe_async, processor, resolve
 from tuplegrid_worker.context import Context
 from tuplegrid_worker.plan import Assignment, takes_all_of
 
 
-@dataclass(frozen=True)
-class Handler:
-    function: Callable[..., Any]
-    entry_class: type[Any]
-    is_async: bool
-    context_parameter: str | None
-
-
-def load(assignment: Assignment) -> Handler:
+def load(assignment: Assignment) -> Processor:
+    """All that the stage does, as one function."""
     stage = assignment.stage
+    takes = Takes.STREAM if stage.gather else Takes.LIST if stage.batch else Takes.ONE
+    compute.running_in = "execute" if stage.execute else "handler"
     if stage.command:
         from tuplegrid_worker.command import Command
 
-        return Handler(Command(stage.command), dict, is_async=False, context_parameter="context")
+        return Processor(Command(stage.command), takes=takes, context_parameter="context")
     if stage.execute:
-        from tuplegrid_worker import compute
+        from tuplegrid_worker import execute
 
-        compute.limit_memory(stage.execute)
-        return Handler(compute.run_call, dict, is_async=False, context_parameter="context")
-    assert stage.handler
-    owner, function = _import(stage.handler)
-    handler = _inspect(stage.handler, function, batch=bool(stage.batch))
+        execute.limit_memory(stage.execute)
+        return Processor(execute.run_call, context_parameter="context")
+    first, *rest = stage.chain or [stage.handler or ""]
+    chain = [_link(first, takes), *map(_link, rest)]
+    _check_ends(assignment, first, chain)
+    if stage.gather:
+        from tuplegrid_worker.gather import gathering
+
+        return gathering(chain, assignment.id, stage.gather.by)
+    if not rest and chain[0].takes is takes:
+        return chain[0]
+    is_async = any(link.is_async for link in chain)
+    context = "context" if any(link.context_parameter for link in chain) else None
+    function = partial(pipe_async if is_async else pipe, chain)
+    return Processor(function, chain[0].entry_class, Takes.LIST, is_async, context)
+
+
+def _link(reference: str, takes: Takes = Takes.ONE) -> Processor:
+    owner, function = _import(reference)
+    link = processor(function, reference, context=Context, takes=takes)
     if isinstance(owner, type) and issubclass(owner, Entry):  # a method, which a subclass may override
-        method = function.__name__
-        handler = replace(
-            handler, function=lambda entry, **more: getattr(entry, method)(**more), entry_class=owner
-        )
-    if (
-        handler.entry_class is not dict
-        and stage.take
-        and stage.take.kind == handler.entry_class.__schema__.kind
-    ):
-        handler.entry_class.where(**dict.fromkeys(stage.take.where))  # a misspelt field must not just wait
-    _check_returned_class(assignment, _resolve(inspect.signature(function).return_annotation, function))
-    return handler
+        name = function.__name__
+        call = wraps(function)(lambda entry, **more: getattr(entry, name)(**more))
+        return replace(link, function=call, entry_class=owner, takes=Takes.ONE)
+    return link
+
+
+def _check_ends(assignment: Assignment, reference: str, chain: list[Processor]) -> None:
+    stage, first, last = assignment.stage, chain[0], chain[-1].function
+    if first.takes is Takes.LIST and not (stage.batch or stage.gather):
+        raise Invalid(f"{reference} takes a list, so its stage needs `batch`, such as batch: 64")
+    if stage.state_by and not any(link.context_parameter for link in chain):
+        raise Invalid(f"{reference} needs a parameter annotated tuplegrid.Context, to reach context.state")
+    if first.entry_class is not dict:  # a misspelt field must not just wait, or make one group of all
+        typed = stage.take and stage.take.kind == first.entry_class.__schema__.kind
+        fields = [stage.order_by, stage.state_by, stage.gather and stage.gather.by]
+        for field in filter(None, [*fields, *stage.take.where] if stage.take and typed else ()):
+            first.entry_class.stored_name(field)
+    _check_returned_class(assignment, resolve(inspect.signature(last).return_annotation, last, {}))
 
 
 def _check_returned_class(assignment: Assignment, returned: Any) -> None:
@@ -67,7 +83,7 @@ def _check_returned_class(assignment: Assignment, returned: Any) -> None:
     for kind in (returned.__schema__.kind, *returned.__schema__.bases):
         if takes_all_of(assignment.queue, msgspec.structs.replace(outlet, kind=kind)):
             raise Invalid(
-                f"{assignment.stage.handler} always returns {returned.__name__}, so the stage takes exactly what it"
+                f"the handler always returns {returned.__name__}, so the stage takes exactly what it"
                 " writes and would never finish; give `take` a `where` that its outputs do not match"
             )
 
@@ -96,49 +112,3 @@ def _import(reference: str) -> tuple[Any, Any]:
             )
         owner, found = found, getattr(found, name)
     return owner, found
-
-
-def _inspect(reference: str, function: Any, batch: bool) -> Handler:
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):
-        raise Invalid(f"{reference} is not a function, but a {type(function).__name__}") from None
-    target = function if inspect.isroutine(function) else getattr(function, "func", function.__call__)
-    hints = {name: _resolve(each.annotation, target) for name, each in signature.parameters.items()}
-    context = next((name for name in list(hints)[1:] if Context in _options(hints[name])), None)
-    try:
-        signature.bind(None, **({context: None} if context else {}))
-    except TypeError:
-        raise Invalid(
-            f"{reference} must take the entry, and at most one more parameter, annotated tuplegrid.Context"
-        ) from None
-    hint = next(iter(hints.values()))
-    if batch:
-        hint = next(iter(typing.get_args(hint)), dict)
-    elif list in (hint, typing.get_origin(hint)):
-        raise Invalid(f"{reference} takes a list, so its stage needs `batch`, such as batch: 64")
-    classes = [each for each in _options(hint) if isinstance(each, type) and issubclass(each, Entry)]
-    entry_class = (
-        next(base for base in classes[0].__mro__ if all(issubclass(c, base) for c in classes))
-        if classes
-        else dict
-    )
-    is_async = any(
-        inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
-        for each in (target, inspect.unwrap(target))
-    )
-    return Handler(function, entry_class, is_async, context)
-
-
-def _options(hint: Any) -> tuple[Any, ...]:
-    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
-
-
-def _resolve(annotation: Any, function: Any) -> Any:
-    """One annotation at a time, since others may name what is imported only for type checkers."""
-    holder = types.SimpleNamespace(__annotations__={"it": annotation})
-    names = {"Context": Context, **getattr(inspect.unwrap(function), "__globals__", {})}
-    try:
-        return typing.get_type_hints(holder, names)["it"]
-    except (NameError, TypeError):
-        return None

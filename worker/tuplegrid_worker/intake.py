@@ -12,12 +12,13 @@ from typing import Any
 
 from tuplegrid_space import filing
 from tuplegrid_space.change import Change
+from tuplegrid_space.filing import split
 from tuplegrid_space.pack import Stored
 from tuplegrid_space.ratelimit import RateLimit
 from tuplegrid_worker.pace import MOST_BYTES
 from tuplegrid_worker.parcel import Bench, Parcel
 from tuplegrid_worker.pipeline import to_per_second
-from tuplegrid_worker.settlement import STRIKES_FOR_TRIAL, split
+from tuplegrid_worker.settlement import STRIKES_FOR_TRIAL
 
 _KEEP_SECONDS = 0.2
 """How long a pack may wait here for a slot before it goes back for others."""

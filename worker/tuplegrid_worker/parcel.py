@@ -25,7 +25,8 @@ from tuplegrid_worker.pace import Pace
 from tuplegrid_worker.pipeline import to_seconds
 from tuplegrid_worker.plan import Assignment
 from tuplegrid_worker.protocol import Fate, Line
-from tuplegrid_worker.settlement import Settlement, decode_change, split
+from tuplegrid_worker.settlement import Settlement, decode_change
+from tuplegrid_worker.state import StatesInHand
 
 log = logging.getLogger("tuplegrid")
 
@@ -83,7 +84,7 @@ class Bench:
                 await asyncio.sleep(2)
 
     async def give_up(self, stored: Stored, failure: Failure) -> None:
-        dead = [filing.dead(put, failure) for put in split(stored, range(stored.size), 1)]
+        dead = filing.all_dead(stored, failure)
         change = Change([stored], dead, tallies={self.assignment.id: {tallies.Outcome.DEAD: len(dead)}})
         if await self.commit(change) is not None:
             log.warning("entry %s is a dead letter: %s", stored.pack.entry_id(0), failure.error)
@@ -96,6 +97,7 @@ class Parcel:
         self.progress: Progress | None = None
         self._bench = bench
         self._settled_calls = 0
+        self._states = StatesInHand(bench.store, bench.assignment)
 
     async def lock(self, **changes: str) -> bool:
         held = [filing.held(filing.whole(stored, **changes), self._bench.holder) for stored in self.packs]
@@ -115,10 +117,11 @@ class Parcel:
             loaded = [
                 (s.kind, s.pack.but(entries=await bench.store.entries(s), failure=None)) for s in self.packs
             ]
+            states = await self._states.load([pack for _, pack in loaded])
             seconds = (
                 max(min(_OVERRUN_SECONDS, bench.timeout), 0.05) + bool(first.pack.blob) * _TRANSFER_SECONDS
             )
-            if progress := bench.crew.start(loaded, first.key.job, bench.pace.batch, seconds):
+            if progress := bench.crew.start(loaded, first.key.job, bench.pace.batch, seconds, states):
                 return progress
         await bench.store.release(self.packs)
         return None
@@ -163,7 +166,7 @@ class Parcel:
         ):
             bench.store.committer.announce()
             return
-        settlement = Settlement(bench.assignment, self.packs, progress.step, now)
+        settlement = Settlement(bench.assignment, self.packs, progress.step, now, self._states)
         settlement.record(lines, clock_offset=now - time.monotonic())
         self._measure(lines, settlement, running)
         if running:
@@ -195,7 +198,7 @@ class Parcel:
         if self.size == 1:
             await bench.give_up(self.packs[0], failure)
             return
-        singles = [put for stored in self.packs for put in split(stored, range(stored.size), 1)]
+        singles = [put for stored in self.packs for put in filing.split(stored, range(stored.size), 1)]
         marked = [Put(put.key, put.pack.but(failure=failure)) for put in singles]
         await bench.commit(Change(self.packs, [filing.freed(put, failure.at) for put in marked]))
 

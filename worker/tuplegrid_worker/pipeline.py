@@ -17,10 +17,9 @@ Duration = Annotated[str, Meta(pattern=DURATION_PATTERN, max_length=24)]
 Name = Annotated[str, Meta(pattern=NAME_PATTERN, max_length=63)]
 KindName = Annotated[str, Meta(min_length=1, max_length=200)]
 Image = Annotated[str, Meta(pattern=r"^\S+$", max_length=512)]
+Reference = Annotated[str, Meta(pattern=r"^[^\s:/]+:[^\s:]+$", max_length=256)]
+FieldName = Annotated[str, Meta(min_length=1)]
 Free = dict[str, Any]
-
-CALL_KIND = "Call"
-"""What a GridExecutor writes, and a stage with `execute` takes."""
 
 
 def to_seconds(duration: str) -> float:
@@ -41,7 +40,12 @@ class _Model(Struct, rename="camel", forbid_unknown_fields=True, omit_defaults=T
 
 
 class Take(_Model):
-    kind: Annotated[KindName, doc("The kind of entry to take, such as Document. Its subtypes match too.")]
+    kind: Annotated[
+        KindName | None, doc("The kind of entry to take, such as Document. Its subtypes match too.")
+    ] = None
+    from_: Annotated[
+        list[Name], doc("In place of a kind, a list of the stages whose outputs to take.", max_length=64)
+    ] = field(default_factory=list, name="from")
     where: Annotated[
         Free,
         doc("For each field a value, such as {status: new}, or tests: eq, ne, lt, le, gt, ge, in, like."),
@@ -51,6 +55,27 @@ class Take(_Model):
 class Write(_Model):
     kind: Annotated[KindName | None, doc("The kind of every output, such as Page.")] = None
     set: Annotated[Free, doc("Fields to set on every output, such as {status: done}.")] = {}
+    broadcast: Annotated[
+        bool, doc("If true, each stage that takes from this one gets every output. Otherwise they compete.")
+    ] = False
+
+
+class Gather(_Model):
+    by: Annotated[
+        FieldName | None, doc("A field's name. The handler is called once for each of its values.")
+    ] = None
+    on_dead: Annotated[
+        Literal["fail", "skip"],
+        doc("If the job has dead letters upstream: fail, to become one too, or skip, to go on without them."),
+    ] = "fail"
+
+
+class Nested(_Model):
+    name: Annotated[Name, doc("The other Pipeline's name. On Kubernetes, it is in the same namespace.")]
+    file: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        doc("Not on Kubernetes: its file, relative to this one. By default this file, or else NAME.yaml."),
+    ] = None
 
 
 class Watermarks(_Model):
@@ -98,9 +123,15 @@ class Execute(_Model):
 
 class Stage(_Model):
     name: Annotated[Name, doc("Up to 63 lower-case letters, digits and '-'; unique in the pipeline.")]
-    handler: Annotated[
-        Annotated[str, Meta(pattern=r"^[^\s:/]+:[^\s:]+$", max_length=256)] | None,
-        doc("The function to call, as module:function."),
+    handler: Annotated[Reference | None, doc("The function to call, as module:function.")] = None
+    chain: Annotated[
+        Annotated[list[Reference], Meta(min_length=1, max_length=64)] | None,
+        doc(
+            "In place of a handler, a list of them, which stream into each other with nothing stored between."
+        ),
+    ] = None
+    pipeline: Annotated[
+        Nested | None, doc("In place of a handler, another Pipeline. `params` then replaces its spec.params.")
     ] = None
     command: Annotated[
         Annotated[list[str], Meta(min_length=1)] | None,
@@ -111,7 +142,7 @@ class Stage(_Model):
     execute: Annotated[
         Execute | None,
         doc(
-            "In place of a handler, run whatever code a GridExecutor submits. `timeout` is then 1h by default."
+            "In place of a handler, run whatever code executors and datasets submit. `timeout` is then 1h by default."
         ),
     ] = None
     take: Annotated[Take | None, doc("The entries to process. By default, what the stage before writes.")] = (
@@ -125,8 +156,15 @@ class Stage(_Model):
         doc("The handler takes a list of up to this many entries of one job, from 1 to 10000."),
     ] = None
     order_by: Annotated[
-        Annotated[str, Meta(min_length=1)] | None,
+        FieldName | None,
         doc("A field's name. Entries that share its value run one at a time, in the order written."),
+    ] = None
+    state_by: Annotated[
+        FieldName | None, doc("As orderBy, and each value has a context.state, which commits with the entry.")
+    ] = None
+    gather: Annotated[
+        Gather | None,
+        doc("Wait until a job has nothing left upstream, and call the handler once with all its entries."),
     ] = None
     timeout: Annotated[
         Duration | None, doc("Stop and fail a call after this long, such as 30s or 1h30m.")
@@ -148,6 +186,10 @@ class Stage(_Model):
         Free, doc("Kubernetes only: merged over the pod's template. The container is named worker.")
     ] = {}
 
+    @property
+    def broadcasts(self) -> bool:
+        return bool(self.write and self.write.broadcast)
+
 
 class Spec(_Model):
     stages: Annotated[list[Stage], doc("From 1 to 64 stages. Input goes to the first.", min_length=1)]
@@ -158,6 +200,7 @@ class Spec(_Model):
         ),
     ] = None
     image: Annotated[Image | None, doc("Kubernetes only: an image with tuplegrid and the handlers.")] = None
+    params: Annotated[Free, doc("Values for every stage's context.params, unless the stage sets them.")] = {}
     paused: Annotated[bool, doc("If true, workers finish what they have and stop. Entries wait.")] = False
     watermarks: Annotated[Watermarks, doc("For every stage's queue, in entries waiting plus running.")] = (
         field(default_factory=Watermarks)

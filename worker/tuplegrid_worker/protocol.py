@@ -8,6 +8,7 @@ every finished result even if the runner then crashes.
 from __future__ import annotations
 
 from enum import StrEnum
+from typing import Any
 
 import msgspec
 
@@ -17,6 +18,9 @@ from tuplegrid_worker.plan import Assignment
 
 LENGTH_BYTES = 4
 HELLO = -1
+
+States = dict[str, tuple[Any, dict[str, Any]]]
+"""With `stateBy`: by entry id, its key and that key's state."""
 
 
 class Setup(msgspec.Struct):
@@ -37,6 +41,7 @@ class Task(msgspec.Struct, array_like=True):
     job: str
     packs: list[tuple[str, Pack]]
     """Each with its kind."""
+    states: States
 
 
 class Fate(StrEnum):
@@ -58,6 +63,8 @@ class Detail(msgspec.Struct, omit_defaults=True):
     """For each output, its schema if it keeps its own kind."""
     change: msgspec.Raw = msgspec.Raw()
     """What the handler did through its context."""
+    state: msgspec.Raw = msgspec.Raw()
+    """With `stateBy`, its key's new state."""
     tallies: dict[str, float] = {}
     slots: int = 0
     is_async: bool = False

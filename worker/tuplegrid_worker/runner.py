@@ -120,7 +120,7 @@ class Runner:
             outputs.add_result(caller.handler.function(argument, **keywords))
             caller.refuse_endless_loop(items, outputs)
             transaction = keywords and calls.transaction_of(keywords)
-            return outputs.encoded, calls.success(
+            return outputs.encoded, caller.success(
                 outputs, keywords, transaction.prepare() if transaction else None
             )
         except BaseException as error:
@@ -165,7 +165,7 @@ class Runner:
             await (_within(self._timeout, collecting) if self._timeout else collecting)
             caller.refuse_endless_loop(items, outputs)
             transaction = keywords and calls.transaction_of(keywords)
-            return outputs.encoded, calls.success(
+            return outputs.encoded, caller.success(
                 outputs, keywords, await transaction.prepare() if transaction else None
             )
         except BaseException as error:

@@ -9,16 +9,17 @@ from itertools import groupby, pairwise
 
 import msgspec
 
-from tuplegrid_space import filing, tallies
+from tuplegrid_space import filing, members, tallies
 from tuplegrid_space.change import Change
 from tuplegrid_space.entry import Schema
-from tuplegrid_space.filing import Drafts
-from tuplegrid_space.keys import NONE
+from tuplegrid_space.filing import split
+from tuplegrid_space.keys import NONE, State
 from tuplegrid_space.pack import Failure, Put, Stored
 from tuplegrid_space.tallies import Outcome
 from tuplegrid_worker.plan import Assignment
 from tuplegrid_worker.protocol import Detail, Fate, Line
 from tuplegrid_worker.retry import next_delay
+from tuplegrid_worker.state import StatesInHand
 
 STRIKES_FOR_TRIAL = 2
 """An entry that was present at this many deaths runs alone from then on."""
@@ -26,16 +27,12 @@ STRIKES_FOR_TRIAL = 2
 decode_change = msgspec.json.Decoder(Change).decode
 
 
-def split(stored: Stored, positions: range, size: int) -> list[Put]:
-    return [
-        filing.part_of(stored, positions[start : start + size]) for start in range(0, len(positions), size)
-    ]
-
-
 class Settlement:
     """The packs' entries are numbered straight through, and each call covers the next `step` of them."""
 
-    def __init__(self, assignment: Assignment, packs: Sequence[Stored], step: int, now: float) -> None:
+    def __init__(
+        self, assignment: Assignment, packs: Sequence[Stored], step: int, now: float, states: StatesInHand
+    ) -> None:
         self.change = Change(list(packs))
         self.handled = 0
         self.outputs = 0
@@ -45,6 +42,7 @@ class Settlement:
         self._size = sum(stored.size for stored in packs)
         self._step = step
         self._now = now
+        self._states = states
         self._job = packs[0].key.job
         self._tally: dict[str, float] = defaultdict(int)
         self.change.tallies[assignment.id] = self._tally
@@ -64,22 +62,29 @@ class Settlement:
             if line.detail is None:
                 plain += line.outputs
             elif line.detail.fate == Fate.DONE:
-                plain += self._succeeded(line.outputs, line.detail)
+                plain += self._succeeded(call * self._step, line.outputs, line.detail)
             else:
                 self._failed(call * self._step, line.detail)
         if plain:
-            self._write(Schema(self._assignment.outlet.kind), plain)
+            self._write(None, plain)
         if len(lines) > 1:
             self.handled = min((len(lines) - 1) * self._step, self._size)
             self._tally[Outcome.DONE] += self.handled
             self._tally[tallies.WRITTEN] = self.outputs
             self._time(lines, clock_offset)
 
-    def _write(self, schema: Schema, outputs: list[msgspec.Raw]) -> None:
+    def _write(self, schema: Schema | None, outputs: list[msgspec.Raw]) -> None:
         self.outputs += len(outputs)
-        self.change.drafts.append(Drafts(schema, outputs, self._job, onward=self._assignment.outlet.onward))
+        self.change.drafts += self._assignment.outlet.drafts(schema, outputs, self._job)
 
-    def _succeeded(self, outputs: list[msgspec.Raw], detail: Detail) -> list[msgspec.Raw]:
+    def _succeeded(self, start: int, outputs: list[msgspec.Raw], detail: Detail) -> list[msgspec.Raw]:
+        for stored, _ in (
+            self._within(start, start + 1) if detail.state or self._assignment.stage.gather else ()
+        ):
+            if detail.state:
+                self.change.extend(self._states.change(stored, detail.state, self._now))
+            elif members.is_barrier(stored.key):
+                self.change.puts.append(members.moved(stored, State.SPENT))
         for name, amount in detail.tallies.items():
             self._tally[name] += amount
         if detail.change:

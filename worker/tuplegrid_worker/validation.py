@@ -13,16 +13,26 @@ from tuplegrid_space import limits
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.template import parse_where
 from tuplegrid_worker.pipeline import Pipeline, Stage, Watermarks, to_seconds
-from tuplegrid_worker.plan import assignments, takes_all_of
+from tuplegrid_worker.plan import assignments, sources, takes_all_of, upstream_of
 
 FieldPath = tuple[str | int, ...]
+
+WORK = ("handler", "chain", "command", "execute", "pipeline")
+NEEDS_WORK = "a stage needs either a handler (module:function), a chain, a command, `execute` or a pipeline"
+EXCLUSIVE = [
+    ("gather", "orderBy", "stateBy"),
+    ("gather", "stateBy", "batch"),
+    ("gather", "stateBy", "command", "execute"),
+]
+"""A stage has at most one of each."""
+_NESTED_STAGE_FIELDS = {"name", "pipeline", "params", "take", "write", "watermarks", "image", "env"}
 
 
 class BadSpec(Invalid):
     def __init__(self, path: FieldPath, problem: str) -> None:
         dotted = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
         super().__init__(f"{dotted}: {problem}" if dotted else problem)
-        self.path = path
+        self.path, self.problem = path, problem
 
 
 def to_pipeline(data: Any) -> Pipeline:
@@ -84,7 +94,48 @@ def _problems(pipeline: Pipeline) -> Iterator[BadSpec]:
                 ("spec", "stages", position, "name"), f"two stages are named {stage.name!r}; rename one"
             )
         yield from _stage_problems(("spec", "stages", position), stage)
-    for position, assignment in enumerate(assignments(pipeline)):
+    yield from _connector_problems(stages)
+    if not any(stage.pipeline for stage in stages):  # or else they are looked for once it is flat
+        yield from _flow_problems(pipeline)
+
+
+def _connector_problems(stages: list[Stage]) -> Iterator[BadSpec]:
+    fed_by = sources(stages)
+    for position, stage in enumerate(stages):
+        path = ("spec", "stages", position)
+        for name in fed_by[stage.name]:
+            if name not in fed_by:
+                known = ", ".join(fed_by)
+                yield BadSpec((*path, "take", "from"), f"no stage is named {name!r}; the stages are {known}")
+        readers = [reader for reader in stages if stage.name in fed_by[reader.name]]
+        if stage.broadcasts and not readers:
+            fix = f"give each reader take: {{from: [{stage.name}]}}"
+            yield BadSpec((*path, "write", "broadcast"), f"no stage takes from {stage.name!r}; {fix}")
+        if (stage.broadcasts or any(reader.take for reader in readers)) and stage.write and stage.write.kind:
+            problem = f"{readers[0].name!r} takes from this stage, so its outputs have no kind; remove this"
+            yield BadSpec((*path, "write", "kind"), f"{problem}, or take by kind")
+        rivals = [reader for reader in readers if not (reader.take and reader.take.where)]
+        for loner in rivals if len(rivals) > 1 and not stage.broadcasts else ():
+            if loner.gather or loner.order_by or loner.state_by:
+                yield BadSpec(
+                    (*path, "write"),
+                    f"{loner.name!r} would take all that this stage writes, and leave none for its other readers;"
+                    " set write: {broadcast: true}, or give each reader a `where`",
+                )
+
+
+def _flow_problems(pipeline: Pipeline) -> Iterator[BadSpec]:
+    planned = assignments(pipeline)
+    for position, assignment in enumerate(planned):
+        upstream = upstream_of(assignment, planned) if assignment.stage.gather else {}
+        for later in planned[position:]:
+            if later.stage.gather and later.id in upstream:
+                yield BadSpec(
+                    ("spec", "stages", position, "gather"),
+                    f"there is a cycle through the barrier of {later.stage.name!r}, which would wait for itself"
+                    if later is assignment
+                    else f"this stage waits for the gather {later.stage.name!r}; list it after that one",
+                )
         if takes_all_of(assignment.queue, assignment.outlet):
             yield BadSpec(
                 ("spec", "stages", position, "write"),
@@ -101,12 +152,26 @@ def _watermark_problems(path: FieldPath, watermarks: Watermarks | None) -> Itera
         )
 
 
+def _at_default(stage: Stage) -> set[str]:
+    """Kubernetes fills these in, so they may not be the user's."""
+    plain = Stage(name=stage.name)
+    return {field for field in ("retry", "scale") if getattr(stage, field) == getattr(plain, field)}
+
+
 def _stage_problems(path: FieldPath, stage: Stage) -> Iterator[BadSpec]:
     yield from _watermark_problems((*path, "watermarks"), stage.watermarks)
-    if [stage.handler, stage.command, stage.execute].count(None) != 2:
+    given = msgspec.to_builtins(stage).keys()
+    if len(given & WORK) != 1:
+        yield BadSpec((*path, "handler"), NEEDS_WORK)
+    for fields in EXCLUSIVE:
+        if len(both := [field for field in fields if field in given]) > 1:
+            yield BadSpec((*path, both[1]), f"a stage cannot have both {both[0]} and {both[1]}; remove one")
+    if stage.pipeline and (extra := given - _NESTED_STAGE_FIELDS - _at_default(stage)):
         yield BadSpec(
-            (*path, "handler"), "a stage needs either a handler (module:function), a command or `execute`"
+            (*path, min(extra)), "a stage that is a Pipeline cannot set this; set it in that Pipeline"
         )
+    if stage.take and stage.take.kind and stage.take.from_:
+        yield BadSpec((*path, "take", "from"), "take either a kind or from stages; remove one")
     if stage.scale.min > stage.scale.max:
         yield BadSpec(
             (*path, "scale", "min"), f"min ({stage.scale.min}) is above max ({stage.scale.max}); raise max"

@@ -6,11 +6,12 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack
 from typing import Any
 
 from tuplegrid_space import tallies
+from tuplegrid_space.barriers import Barriers
 from tuplegrid_space.census import Census, Report
 from tuplegrid_space.change import Change
 from tuplegrid_space.feed import Feed
@@ -92,7 +93,7 @@ class Worker:
                 raise errors.exceptions[0] from None
 
     async def _work(self) -> None:
-        duties = [self._tasks.create_task(duty) for duty in (self._watch(), self._tidy())]
+        duties = [self._tasks.create_task(duty) for duty in self._duties()]
         while not self._intake.closed:
             self._wake.clear()
             await self._step()
@@ -106,6 +107,12 @@ class Worker:
         if self._store.bucket.link.connected:
             for feed in self._feeds.values():
                 await feed.tidy(occupied=True)
+
+    def _duties(self) -> Iterator[Coroutine[Any, Any, None]]:
+        yield from (self._watch(), self._tidy())
+        if gather := self._assignment.stage.gather:
+            barriers = Barriers(self._store, self._assignment.queue, skip_dead=gather.on_dead == "skip")
+            yield from (barriers.open_when_due(), barriers.remove_spent())
 
     def _spawn(self, chore: Coroutine[Any, Any, Any]) -> None:
         task = self._tasks.create_task(chore)

@@ -65,6 +65,32 @@ versions:
                     type: string
                     maxLength: 256
                     pattern: ^[^\s:/]+:[^\s:]+$
+                  chain:
+                    description: In place of a handler, a list of them, which stream into each other with nothing
+                      stored between.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 256
+                      pattern: ^[^\s:/]+:[^\s:]+$
+                    maxItems: 64
+                    minItems: 1
+                  pipeline:
+                    type: object
+                    properties:
+                      name:
+                        description: The other Pipeline's name. On Kubernetes, it is in the same namespace.
+                        type: string
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      file:
+                        description: 'Not on Kubernetes: its file, relative to this one. By default this file, or
+                          else NAME.yaml.'
+                        type: string
+                        minLength: 1
+                    required:
+                    - name
+                    description: In place of a handler, another Pipeline. `params` then replaces its spec.params.
                   command:
                     description: In place of a handler, a program and its arguments. It exchanges JSON lines on
                       stdin and stdout.
@@ -81,8 +107,8 @@ versions:
                         maxLength: 9
                         pattern: ^[1-9][0-9]*[MG]i$
                         default: 4Gi
-                    description: In place of a handler, run whatever code a GridExecutor submits. `timeout` is then
-                      1h by default.
+                    description: In place of a handler, run whatever code executors and datasets submit. `timeout`
+                      is then 1h by default.
                   take:
                     type: object
                     properties:
@@ -91,14 +117,23 @@ versions:
                         type: string
                         maxLength: 200
                         minLength: 1
+                      from:
+                        description: In place of a kind, a list of the stages whose outputs to take.
+                        type: array
+                        items:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        maxItems: 64
                       where:
                         description: 'For each field a value, such as {status: new}, or tests: eq, ne, lt, le, gt,
                           ge, in, like.'
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
-                    required:
-                    - kind
                     description: The entries to process. By default, what the stage before writes.
+                    x-kubernetes-validations:
+                    - rule: '(has(self.kind) ? 1 : 0) + (has(self.from) ? 1 : 0) <= 1'
+                      message: take either a kind or from stages; remove one
                   write:
                     type: object
                     properties:
@@ -111,6 +146,11 @@ versions:
                         description: 'Fields to set on every output, such as {status: done}.'
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                      broadcast:
+                        description: If true, each stage that takes from this one gets every output. Otherwise they
+                          compete.
+                        type: boolean
+                        default: false
                     description: The kind and the fixed fields of the outputs.
                   params:
                     description: Any values, which the handler gets as context.params.
@@ -131,6 +171,27 @@ versions:
                     description: A field's name. Entries that share its value run one at a time, in the order written.
                     type: string
                     minLength: 1
+                  stateBy:
+                    description: As orderBy, and each value has a context.state, which commits with the entry.
+                    type: string
+                    minLength: 1
+                  gather:
+                    type: object
+                    properties:
+                      by:
+                        description: A field's name. The handler is called once for each of its values.
+                        type: string
+                        minLength: 1
+                      onDead:
+                        description: 'If the job has dead letters upstream: fail, to become one too, or skip, to
+                          go on without them.'
+                        enum:
+                        - fail
+                        - skip
+                        default: fail
+                        type: string
+                    description: Wait until a job has nothing left upstream, and call the handler once with all
+                      its entries.
                   timeout:
                     description: Stop and fail a call after this long, such as 30s or 1h30m.
                     type: string
@@ -238,13 +299,24 @@ versions:
                 required:
                 - name
                 x-kubernetes-validations:
-                - rule: '[has(self.handler), has(self.command), has(self.execute)].exists_one(given, given)'
-                  message: a stage needs either a handler (module:function), a command or `execute`
+                - rule: '(has(self.handler) ? 1 : 0) + (has(self.chain) ? 1 : 0) + (has(self.command) ? 1 : 0) +
+                    (has(self.execute) ? 1 : 0) + (has(self.pipeline) ? 1 : 0) == 1'
+                  message: a stage needs either a handler (module:function), a chain, a command, `execute` or a
+                    pipeline
+                - rule: '(has(self.gather) ? 1 : 0) + (has(self.orderBy) ? 1 : 0) + (has(self.stateBy) ? 1 : 0)
+                    <= 1'
+                  message: a stage has at most one of gather, orderBy, stateBy
+                - rule: '(has(self.gather) ? 1 : 0) + (has(self.stateBy) ? 1 : 0) + (has(self.batch) ? 1 : 0) <=
+                    1'
+                  message: a stage has at most one of gather, stateBy, batch
+                - rule: '(has(self.gather) ? 1 : 0) + (has(self.stateBy) ? 1 : 0) + (has(self.command) ? 1 : 0)
+                    + (has(self.execute) ? 1 : 0) <= 1'
+                  message: a stage has at most one of gather, stateBy, command, execute
                 - rule: '!has(self.timeout) || self.timeout.matches(''[1-9]'')'
                   message: a timeout must be above zero; leave it out to have none
-                - rule: '!has(self.take) || !has(self.write) || (has(self.write.kind) ? self.write.kind != self.take.kind
-                    : !has(self.take.where)) || (has(self.take.where) && !(has(self.write.set) && dyn(self.write.set)
-                    == dyn(self.take.where)))'
+                - rule: '!has(self.take) || !has(self.take.kind) || !has(self.write) || (has(self.write.kind) ?
+                    self.write.kind != self.take.kind : !has(self.take.where)) || (has(self.take.where) && !(has(self.write.set)
+                    && dyn(self.write.set) == dyn(self.take.where)))'
                   message: the stage takes exactly what it writes, so it would never finish
               minItems: 1
               maxItems: 64
@@ -262,6 +334,10 @@ versions:
               type: string
               maxLength: 512
               pattern: ^\S+$
+            params:
+              description: Values for every stage's context.params, unless the stage sets them.
+              type: object
+              x-kubernetes-preserve-unknown-fields: true
             paused:
               description: If true, workers finish what they have and stop. Entries wait.
               type: boolean
@@ -283,6 +359,10 @@ versions:
               x-kubernetes-validations: *id001
           required:
           - stages
+          x-kubernetes-validations:
+          - rule: self.stages.all(s, !has(s.take) || !has(s.take.from) || s.take.from.all(name, name in self.stages.map(other,
+              other.name)))
+            message: take.from names a stage that is not in this pipeline
         status:
           type: object
           properties:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from tuplegrid_operator.cluster.health import Status
 from tuplegrid_space import limits
 from tuplegrid_worker.pipeline import GROUP, NAME_PATTERN, VERSION, Spec
+from tuplegrid_worker.validation import EXCLUSIVE, NEEDS_WORK, WORK
 
 Schema = dict[str, Any]
 
@@ -17,15 +19,28 @@ def _rule(rule: str, message: str) -> Schema:
     return {"rule": rule, "message": message}
 
 
+def _given(fields: Iterable[str]) -> str:
+    return " + ".join(f"(has(self.{field}) ? 1 : 0)" for field in fields)
+
+
 _RULES = {
+    "Spec": [
+        _rule(
+            "self.stages.all(s, !has(s.take) || !has(s.take.from)"
+            " || s.take.from.all(name, name in self.stages.map(other, other.name)))",
+            "take.from names a stage that is not in this pipeline",
+        )
+    ],
+    "Take": [_rule(f"{_given(['kind', 'from'])} <= 1", "take either a kind or from stages; remove one")],
     "Watermarks": [
         _rule("!has(self.low) || self.low <= self.high", "low is above high; lower it, or raise high")
     ],
     "Scale": [_rule("self.min <= self.max", "min is above max; raise max")],
     "Stage": [
-        _rule(
-            "[has(self.handler), has(self.command), has(self.execute)].exists_one(given, given)",
-            "a stage needs either a handler (module:function), a command or `execute`",
+        _rule(f"{_given(WORK)} == 1", NEEDS_WORK),
+        *(
+            _rule(f"{_given(each)} <= 1", f"a stage has at most one of {', '.join(each)}")
+            for each in EXCLUSIVE
         ),
         _rule(
             "!has(self.timeout) || self.timeout.matches('[1-9]')",
@@ -33,7 +48,8 @@ _RULES = {
         ),
         # CEL cannot look inside free-form objects, so other ways of writing this are left to the operator.
         _rule(
-            "!has(self.take) || !has(self.write) || (has(self.write.kind) ? self.write.kind != self.take.kind"
+            "!has(self.take) || !has(self.take.kind) || !has(self.write)"
+            " || (has(self.write.kind) ? self.write.kind != self.take.kind"
             " : !has(self.take.where)) || (has(self.take.where) && !(has(self.write.set)"
             " && dyn(self.write.set) == dyn(self.take.where)))",
             "the stage takes exactly what it writes, so it would never finish",
@@ -55,6 +71,8 @@ def _structural(model: type) -> Schema:
         schema = {key: value for key, value in (models.get(name, {}) | schema).items() if key not in _DROPPED}
         if schema.get("default", 0) in (None, [], {}):
             del schema["default"]
+        if "enum" in schema:
+            schema["type"] = "string"
         if "properties" in schema:
             schema["properties"] = {field: convert(each) for field, each in schema["properties"].items()}
         elif schema["type"] == "object":

@@ -25,6 +25,7 @@ class Operator:
         self._settings = settings
         self._api = api
         self._reconcilers: dict[str, Reconciler] = {}
+        self._uids: dict[tuple[str, str], str] = {}
         self._gone: list[tuple[str, Reconciler]] = []
         self._steps: dict[str, tuple[asyncio.Task[None], float]] = {}
         self._edited = asyncio.Event()
@@ -32,13 +33,21 @@ class Operator:
 
     def saw_pipeline(self, body: Object, *, deleted: bool) -> None:
         uid = body["metadata"]["uid"]
-        known = self._reconcilers.get(uid)
+        known, name = self._reconcilers.get(uid), (body["metadata"]["namespace"], body["metadata"]["name"])
         if deleted or body["metadata"].get("deletionTimestamp"):
             self._gone += [(uid, self._reconcilers.pop(uid))] if known else []
+            if self._uids.get(name) == uid:
+                del self._uids[name]
         elif not known or known.body["metadata"]["generation"] != body["metadata"]["generation"]:
-            self._reconcilers[uid] = known or Reconciler(self._settings, self._api, self.picture, body)
-            self._reconcilers[uid].body = body
+            self._reconcilers[uid] = known or Reconciler(
+                self._settings, self._api, self.picture, body, self._find
+            )
+            self._reconcilers[uid].body, self._uids[name] = body, uid
             self._edited.set()
+
+    def _find(self, namespace: str, name: str) -> Object | None:
+        uid = self._uids.get((namespace, name))
+        return self._reconcilers[uid].body if uid else None
 
     async def run(self) -> None:
         """Each Pipeline's step is a task of its own, so a slow or broken one delays no other."""

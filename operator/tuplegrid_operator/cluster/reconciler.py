@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -18,6 +20,7 @@ from tuplegrid_operator.scaler import Scaler
 from tuplegrid_space.errors import Invalid, TuplegridError
 from tuplegrid_space.status import Verdict
 from tuplegrid_space.store import Store
+from tuplegrid_worker.nesting import flatten
 from tuplegrid_worker.pipeline import Pipeline, Stage
 from tuplegrid_worker.plan import assignments
 from tuplegrid_worker.validation import to_pipeline
@@ -28,14 +31,23 @@ _PATIENCE = 5.0
 _FIGURES_SECONDS = 2.0
 """The status is written at once when its conditions change, and at most this often when only figures do."""
 
+FindBody = Callable[[str, str], Object | None]
+"""A Pipeline by its namespace and name."""
+
+
+def _version_of(body: Object | None) -> object:
+    return body and (body["metadata"]["uid"], body["metadata"]["generation"])
+
 
 class Reconciler:
-    def __init__(self, settings: Settings, api: Api, picture: Picture, body: Object) -> None:
+    def __init__(self, settings: Settings, api: Api, picture: Picture, body: Object, find: FindBody) -> None:
         self.body = body
+        self._find = find
         self._settings = settings
         self._api = api
         self._picture = picture
-        self._generation = 0
+        self._versions: dict[str, object] = {}
+        """Of this Pipeline and those nested in it, by name, when it was last adopted."""
         self._pipeline: Pipeline | None = None
         self._workloads: dict[str, Workload] = {}
         self._store: Store | None = None
@@ -86,9 +98,18 @@ class Reconciler:
 
     async def _adopt(self, body: Object) -> Pipeline:
         meta = body["metadata"]
-        if self._pipeline and self._generation == meta["generation"]:
+        find = partial(self._find, meta["namespace"])
+        if self._pipeline and all(_version_of(find(name)) == seen for name, seen in self._versions.items()):
             return self._pipeline
-        pipeline = to_pipeline({key: value for key, value in body.items() if key != "status"})
+        versions: dict[str, object] = {}
+
+        def read(name: str) -> Pipeline:
+            if not (found := body if name == meta["name"] else find(name)):
+                raise Invalid(f"there is no Pipeline named {name!r} in this namespace; apply it")
+            versions[name] = _version_of(found)
+            return to_pipeline({key: value for key, value in found.items() if key != "status"})
+
+        pipeline = flatten(read(meta["name"]), lambda nested, _: read(nested.name)).pipeline
         if (
             meta["namespace"] != self._settings.namespace
         ):  # or equal names in two namespaces would share a space
@@ -104,7 +125,7 @@ class Reconciler:
             await self.leave()
         self._workloads = {stage_of(each): Workload(self._api, self._picture, body, each) for each in wanted}
         self._stages = {name: state for name, state in self._stages.items() if name in self._workloads}
-        self._pipeline, self._generation = pipeline, meta["generation"]
+        self._pipeline, self._versions = pipeline, versions
         if self._scaler:
             self._scaler.edit(pipeline)
         return pipeline

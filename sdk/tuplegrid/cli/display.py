@@ -76,6 +76,8 @@ def _remarks(stage: StageStatus, now: float) -> Iterator[str]:
     if retry := stage.next_retry:
         when = f"attempt {retry.attempt} in {max(retry.at - now, 0):.0f} s"
         yield f"{stage.name}: {stage.delayed:,} to retry, {when}, after {retry.error[:200]}"
+    if stage.gathered:
+        yield f"{stage.name}: {stage.gathered:,} entries gathered"
     if stage.longest > 30:
         yield f"{stage.name}: an entry has been running for {stage.longest:,.0f} s"
     if stage.note:

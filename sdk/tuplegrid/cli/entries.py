@@ -166,6 +166,7 @@ def count(
 def watch(
     kind: Kind,
     conditions: Conditions = None,
+    existing: Annotated[bool, typer.Option("--existing", help="Begin with those that are there.")] = False,
     server: Server = None,
     state: State = None,
     space: SpaceName = None,
@@ -173,7 +174,9 @@ def watch(
     """Print matching entries as they are written, until Ctrl-C."""
 
     async def act(space: AsyncSpace) -> None:
-        async with await space.notify(_template(kind, conditions)) as listener:
+        async with await (space.follow if existing else space.notify)(
+            _template(kind, conditions)
+        ) as listener:
             say(f"watching {kind} in {space.name}")
             while True:
                 try:

@@ -57,7 +57,9 @@ def run(
     input: Input = None,
     output: Output = None,
     state: State = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Discard an unfinished run and start over.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Discard an unfinished run, and the stages' state.")
+    ] = False,
     encoding: Encoding = "utf-8",
     server: Server = None,
     listen: Listen = "127.0.0.1:0",

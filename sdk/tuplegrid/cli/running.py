@@ -29,6 +29,7 @@ from tuplegrid_space.service.keeper import Keeper
 from tuplegrid_space.space import AsyncSpace
 from tuplegrid_space.store import Store
 from tuplegrid_space.tasks import first_of
+from tuplegrid_worker.plan import assignments
 
 _TOKEN_VARIABLE = "TUPLEGRID_TOKEN"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -101,7 +102,10 @@ async def run(
             say(
                 f"resuming: {transfer.fed.count:,} entries were fed, and {transfer.collected.count:,} results written"
             )
-        grid = LocalGrid(space.store, url, pipeline, loaded.folder, say)
+        for assignment in assignments(pipeline) if files and files.fresh else ():
+            if assignment.stage.state_by:
+                await space.dictionary(assignment.id).clear()
+        grid = LocalGrid(space.store, url, pipeline, loaded.folders, say)
         await grid.scaler.register()
         await stack.enter_async_context(service(Keeper(url, only=pipeline.space), listen, state))
         if not pipeline.spec.paused:

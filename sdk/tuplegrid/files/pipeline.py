@@ -6,6 +6,7 @@ import asyncio
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ import yaml
 from tuplegrid_operator.local import environment_of
 from tuplegrid_space import limits
 from tuplegrid_space.errors import Invalid
-from tuplegrid_worker.pipeline import Pipeline
+from tuplegrid_worker.nesting import Origin, flatten
+from tuplegrid_worker.pipeline import Nested, Pipeline
 from tuplegrid_worker.plan import assignments
 from tuplegrid_worker.tether import Tethered, describe_exit
 from tuplegrid_worker.validation import BadSpec, FieldPath, to_pipeline
@@ -26,37 +28,86 @@ from tuplegrid_worker.validation import BadSpec, FieldPath, to_pipeline
 class PipelineFile:
     path: Path
     pipeline: Pipeline
+    """With nested Pipelines replaced by their stages."""
+    folders: dict[str, Path]
+    """For each stage, where its handlers are imported from."""
     _root: yaml.Node
-
-    @property
-    def folder(self) -> Path:
-        return self.path.absolute().parent
+    _origins: list[Origin]
 
     async def check_handlers(self) -> None:
         """They are imported in another process, with their stage's environment, as a worker would."""
-        numbered, planned = enumerate(self.pipeline.spec.stages), assignments(self.pipeline)
-        for environment, run in groupby(numbered, lambda each: environment_of(each[1])):
-            positions, stages = zip(*run, strict=True)
-            command = [sys.executable, "-P", "-m", "tuplegrid_worker.check", str(self.folder)]
-            command += [msgspec.json.encode(planned[position]).decode() for position in positions]
+        planned = zip(self.pipeline.spec.stages, assignments(self.pipeline), self._origins, strict=True)
+        for (environment, folder), run in groupby(
+            planned, lambda s: (environment_of(s[0]), self.folders[s[0].name])
+        ):
+            stages, checked, origins = zip(*run, strict=True)
+            command = [sys.executable, "-P", "-m", "tuplegrid_worker.check", str(folder)]
+            command += [msgspec.json.encode(assignment).decode() for assignment in checked]
             child = Tethered(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
             try:
                 verdicts = (await asyncio.to_thread(child.process.communicate))[0].splitlines()
             finally:
                 child.kill()
             crash = f"the process that imported the handler {describe_exit(child.wait())}"
-            for position, stage, verdict in zip_longest(positions, stages, verdicts):
+            for origin, stage, verdict in zip_longest(origins, stages, verdicts):
                 if problem := msgspec.json.decode(verdict) if verdict else crash:
-                    field = ("spec", "stages", position, "command" if stage.command else "handler")
-                    raise _located(self.path, self._root, BadSpec(field, problem))
+                    field = "command" if stage.command else "chain" if stage.chain else "handler"
+                    field = field if origin.home.name == self.pipeline.name else "pipeline"
+                    raise _located(
+                        self.path, self._root, BadSpec(("spec", "stages", origin.position, field), problem)
+                    )
 
 
 def load(path: Path) -> PipelineFile:
+    root, pipeline = _load(path, None)
+    files = {id(pipeline): path}
+    read = cache(_load)
+
+    def find(nested: Nested, parent: Pipeline) -> Pipeline:
+        file = files[id(parent)]
+        if nested.file or nested.name not in _documents(file):
+            file = file.parent / (nested.file or f"{nested.name}.yaml")
+        _, found = read(file, nested.name)
+        files[id(found)] = file
+        return found
+
+    try:
+        flat, origins = flatten(pipeline, find)
+    except BadSpec as error:
+        raise _located(path, root, error) from None
+    homes = zip(flat.spec.stages, origins, strict=True)
+    folders = {stage.name: files[id(origin.home)].absolute().parent for stage, origin in homes}
+    return PipelineFile(path, flat, folders, root, origins)
+
+
+def _load(path: Path, name: str | None) -> tuple[yaml.Node, Pipeline]:
+    """With no name, the one Pipeline in the file that no other there uses."""
+    documents = _documents(path)
+    try:
+        found = []
+        for root, data in (
+            documents.values() if name is None else [documents[name]] if name in documents else []
+        ):
+            found.append((root, to_pipeline(data)))
+    except BadSpec as error:
+        raise _located(path, root, error) from None
+    used = {stage.pipeline.name for _, each in found for stage in each.spec.stages if stage.pipeline}
+    found = [each for each in found if each[1].name not in used] or found[:1]
+    if name and not found:
+        raise Invalid(f"{path} holds no Pipeline named {name!r}")
+    if len(found) != 1:
+        raise Invalid(
+            f"{path}: it holds {len(found)} Pipelines; it must hold exactly one, and any that it nests"
+        )
+    return found[0]
+
+
+def _documents(path: Path) -> dict[str, tuple[yaml.Node, Any]]:
     try:
         with path.open("rb") as file:
             source = file.read(limits.SPEC_SIZE.most + 1)
         limits.SPEC_SIZE.check(max(len(source), path.stat().st_size))
-        root, data = _the_pipeline(source)
+        return _pipelines_in(source)
     except OSError as error:
         raise Invalid(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -72,14 +123,10 @@ def load(path: Path) -> PipelineFile:
         raise Invalid(f"{path}: it is nested too deeply, or an alias refers to itself") from None
     except (yaml.YAMLError, ValueError) as error:
         raise Invalid(f"{path}: {error}") from None
-    try:
-        return PipelineFile(path, to_pipeline(data), root)
-    except BadSpec as error:
-        raise _located(path, root, error) from None
 
 
-def _the_pipeline(source: bytes) -> tuple[yaml.Node, Any]:
-    """The file may hold other resources for kubectl too."""
+def _pipelines_in(source: bytes) -> dict[str, tuple[yaml.Node, Any]]:
+    """By name. The file may hold other resources for kubectl too."""
     loader, documents = yaml.SafeLoader(source), []
     while loader.check_node():
         root = loader.get_node()
@@ -93,9 +140,17 @@ def _the_pipeline(source: bytes) -> tuple[yaml.Node, Any]:
             for root, data in documents
             if isinstance(data, dict) and data.get("kind") == "Pipeline"
         ]
-    if len(documents) != 1:
-        raise Invalid(f"it holds {len(documents)} Pipelines; it must hold exactly one")
-    return documents[0]
+    named = {_name_in(data): (root, data) for root, data in documents}
+    if len(named) < len(documents):
+        raise Invalid(f"it holds {len(documents)} Pipelines, and some share a name")
+    return named
+
+
+def _name_in(data: Any) -> str:
+    match data:
+        case {"metadata": {"name": str(name)}}:
+            return name
+    return ""
 
 
 def _count_nodes(node: yaml.Node, counted: dict[int, int]) -> int:

@@ -1,4 +1,4 @@
-"""Pickles code so that it runs where it was never installed. Only `execute` stages and executors load this."""
+"""Pickles code so that it runs where it was never installed. Only `execute` stages and masters load this."""
 
 from __future__ import annotations
 
@@ -98,10 +98,14 @@ def _fill(cls: type, methods: dict[str, Any]) -> None:
         setattr(cls, name, methods[name])
 
 
-def ship(value: object) -> str:
+def dumps(value: object) -> bytes:
     _ship_local_modules(len(sys.modules))
     _Pickler(data := io.BytesIO()).dump(value)
-    return base64.b64encode(data.getbuffer()).decode()
+    return data.getvalue()
+
+
+def ship(value: object) -> str:
+    return base64.b64encode(dumps(value)).decode()
 
 
 def unship(text: str) -> Any:

@@ -11,12 +11,12 @@ from functools import lru_cache
 from typing import Any
 
 from tuplegrid_space import limits, tallies
+from tuplegrid_space.compute import PYTHON
+from tuplegrid_space.compute.shipping import ship, unship
 from tuplegrid_space.entry import Fields
 from tuplegrid_worker.context import Context, Reject
 from tuplegrid_worker.pipeline import Execute
-from tuplegrid_worker.shipping import ship, unship
 
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _function = lru_cache(maxsize=16)(unship)
 
 

@@ -1,0 +1,2 @@
+FROM localhost/tuplegrid:dev
+COPY mining.py ./

@@ -1,0 +1,69 @@
+"""Continuous queries: the matching entries that exist and all that arrive, through a chain of processors."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from tuplegrid_space.durations import Duration
+from tuplegrid_space.errors import Invalid
+from tuplegrid_space.listener import AsyncListener
+from tuplegrid_space.processors import Processor, pipe, pipe_async, processor
+
+if TYPE_CHECKING:
+    from tuplegrid_space.sync import Listener
+
+
+def chain_of(functions: Sequence[Callable[..., Any]], *, sync: bool) -> list[Processor]:
+    chain = [processor(each, getattr(each, "__name__", repr(each)), default=object) for each in functions]
+    if sync and any(link.is_async for link in chain):
+        raise Invalid("an async processor needs the query of an AsyncSpace")
+    return chain
+
+
+class AsyncQuery:
+    def __init__(
+        self, listener: AsyncListener[Any], chain: list[Processor], timeout: Duration | None
+    ) -> None:
+        async def matches() -> AsyncIterator[Any]:
+            while (entry := await listener.get(timeout)) is not None:
+                yield entry
+
+        self.close = listener.close
+        self._outputs = pipe_async(chain, matches())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        return await anext(self._outputs)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Query:
+    """Its processors run in the thread that iterates it."""
+
+    def __init__(self, listener: Listener[Any], chain: list[Processor], timeout: Duration | None) -> None:
+        def matches() -> Iterator[Any]:
+            while entries := listener.run_async(lambda inner: inner.get_many(timeout)):
+                yield from entries
+
+        self.close = listener.close
+        self._outputs = pipe(chain, matches())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._outputs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

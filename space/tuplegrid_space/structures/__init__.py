@@ -1,0 +1,1 @@
+"""Structures that clients and handlers share by name."""

@@ -1,0 +1,92 @@
+"""Binary data on a shelf: chunks, and one header that says what they are and which of them count.
+
+A writer stores its chunks under a generation of its own, and then names that in the header. So readers see
+all of a write or none, and what a killed writer leaves goes with the next write.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from tuplegrid_space import blobs
+from tuplegrid_space.change import Change
+from tuplegrid_space.errors import Conflict
+from tuplegrid_space.pack import Pack, Put, Stored
+from tuplegrid_space.structures.shelf import Shelf, Slot
+
+if TYPE_CHECKING:
+    from tuplegrid_space.space import AsyncSpace
+
+_HEADER = "header"
+
+
+class Header(msgspec.Struct):
+    generations: list[str]
+
+
+H = TypeVar("H", bound=Header)
+
+
+class Chunk(NamedTuple):
+    stored: Stored
+    data: bytearray | None
+
+
+class Chunks(Generic[H]):
+    def __init__(self, space: AsyncSpace, kind: str, name: str, header: type[H]) -> None:
+        self._shelf = Shelf(space.store, kind, name, space)
+        self._store = space.store
+        self._header = header
+        self._replaced = f"the {kind} {name!r} has been replaced or deleted meanwhile"
+
+    async def header(self) -> tuple[Slot, H | None]:
+        slot = await self._shelf.get(_HEADER)
+        return slot, msgspec.json.decode(slot.entry, type=self._header) if slot.entry else None
+
+    async def check(self, generation: str) -> None:
+        _, header = await self.header()
+        if not header or generation not in header.generations:
+            raise Conflict(self._replaced)
+
+    async def locate(self, generation: str, number: int) -> Stored:
+        return await self._shelf.locate(f"{generation}-{number}")
+
+    async def read(self, generation: str, number: int) -> Chunk:
+        """With no data if it was never written."""
+        while (stored := await self.locate(generation, number)).pack.blob:
+            with suppress(Conflict):
+                return Chunk(stored, await blobs.download(self._store.bucket, stored.pack.blob))
+        await self.check(generation)
+        return Chunk(stored, None)
+
+    async def write(self, seen: Stored, data: memoryview) -> bool:
+        """False if the chunk has changed since it was seen. A blob holds the bytes as they are, and not as JSON."""
+        blob, keep = await blobs.upload(self._store.bucket, blobs.chunked(data))
+        put = Put(seen.key, Pack(blob.id, [0], self._store.now(), blob=blob))
+        if not (written := await self._store.commit_if_current(Change([seen], [put], notes=[keep]))):
+            await self._store.commit_if_current(Change(notes=[keep._replace(data=b"")]))
+        return written
+
+    async def add(self, generation: str, number: int, data: memoryview) -> None:
+        while not await self.write(await self.locate(generation, number), data):
+            pass
+
+    async def publish(self, seen: Slot, header: H | None, own: str) -> None:
+        """Replace the header, unless another writer has meanwhile, and remove the chunks that no longer count."""
+        entry = msgspec.Raw(msgspec.json.encode(header)) if header else None
+        earlier = await self._shelf.contents()  # later chunks are of writers that will see this header
+        if not await self._store.commit_if_current(seen.replaced_by(entry, self._store.now())):
+            await self.discard(own)
+            raise Conflict(f"{self._replaced}; nothing was changed")
+        kept = (_HEADER, *(header.generations if header else ()))
+        await self._shelf.remove([stored for stored in earlier if not stored.key.id.startswith(kept)])
+
+    async def discard(self, generation: str) -> None:
+        await self._shelf.remove([s for s in await self._shelf.contents() if s.key.id.startswith(generation)])
+
+    async def delete(self) -> None:
+        if (seen := (await self.header())[0]).entry:
+            await self.publish(seen, None, _HEADER + "-")

@@ -1,0 +1,47 @@
+"""The state of a stage with `stateBy`: one item for each key, in the dictionary that has the stage's id as its name.
+
+Only the entry whose turn it is touches its key's item, so the commit's check on it is merely a safeguard.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from tuplegrid_space.change import Change
+from tuplegrid_space.entry import fields_of
+from tuplegrid_space.pack import Pack, Stored
+from tuplegrid_space.store import Store
+from tuplegrid_space.structures.dictionary import KIND, MISSING, id_of, item_of, value_of
+from tuplegrid_space.structures.shelf import Shelf, Slot
+from tuplegrid_worker.plan import Assignment
+from tuplegrid_worker.protocol import States
+
+
+class StatesInHand:
+    def __init__(self, store: Store, assignment: Assignment) -> None:
+        self._store = store
+        self._assignment = assignment
+        self._slots: dict[str, tuple[Any, Slot]] = {}
+
+    async def load(self, packs: list[Pack]) -> States:
+        """In an ordered queue, each pack is one entry."""
+        if not (field := self._assignment.stage.state_by):
+            return {}
+        shelf = Shelf(self._store, KIND, self._assignment.id)
+        keys = {pack.entry_id(0): fields_of(pack.entries[0]).get(field) for pack in packs}
+        slots = await asyncio.gather(*(shelf.get(id_of(key)) for key in keys.values()))
+        self._slots = dict(zip(keys, zip(keys.values(), slots, strict=True), strict=True))
+        return {id: (key, _state_in(slot)) for id, (key, slot) in self._slots.items()}
+
+    def change(self, stored: Stored, state: msgspec.Raw, now: float) -> Change:
+        key, slot = self._slots[stored.pack.entry_id(0)]
+        return slot.replaced_by(item_of(key, MISSING if bytes(state) == b"{}" else state), now)
+
+
+def _state_in(slot: Slot) -> dict[str, Any]:
+    """A client may have put any value there."""
+    value = value_of(slot.entry, {})
+    return value if isinstance(value, dict) else {"value": value}
