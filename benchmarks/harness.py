@@ -105,6 +105,17 @@ def serving(*stages):
             yield space, run
 
 
+def role_of(child):
+    words = " ".join(child.cmdline())
+    roles = {
+        "tuplegrid_worker.runner": "runner",
+        "-m tuplegrid_worker ": "supervisor",
+        "nats-server": "nats-server",
+        "tuplegrid run": "tuplegrid run",
+    }
+    return next((role for sign, role in roles.items() if sign in words), None)
+
+
 def run_parts(parts, *arguments):
     """Those named on the command line, or all."""
     for part in parts:

@@ -18,6 +18,7 @@ from harness import (
     median_ms,
     process,
     report,
+    role_of,
     run_parts,
     serving,
     timed,
@@ -141,17 +142,6 @@ def run_on_file(count, watch=lambda _: None):
 def startup():
     report("`tuplegrid run` on one entry, start to exit", *(run_on_file(1) for _ in range(5)), unit="s")
     report("`tuplegrid run` on a million lines, start to exit", run_on_file(1_000_000), unit="s")
-
-
-def role_of(child):
-    words = " ".join(child.cmdline())
-    roles = {
-        "tuplegrid_worker.runner": "runner",
-        "-m tuplegrid_worker ": "supervisor",
-        "nats-server": "nats-server",
-        "tuplegrid run": "tuplegrid run",
-    }
-    return next((role for sign, role in roles.items() if sign in words), None)
 
 
 def memory():

@@ -2,7 +2,7 @@
 
 import time
 
-from tuplegrid import Entry
+from tuplegrid import Context, Entry
 
 
 class Page(Entry, index=("n",)):
@@ -30,3 +30,12 @@ def work(entry):
     started = time.monotonic()
     time.sleep(entry["seconds"])
     return {"started": started, "ended": time.monotonic()}
+
+
+def count(entries):
+    return {"count": sum(1 for _ in entries)}
+
+
+def running_count(entry, context: Context):
+    context.state["count"] = context.state.get("count", 0) + 1
+    return context.state

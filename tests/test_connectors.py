@@ -184,6 +184,7 @@ GATHER = {"handler": "total", "gather": {}}
         ([{"handler": "same", "write": {"kind": "A"}}, reader("s0")], "its outputs have no kind"),
         ([{"handler": "same"}, GATHER, reader("s0")], "leave none for its other readers"),
         ([{"handler": "same", "take": {"kind": "A", "from": ["s0"]}}], "either a kind or from"),
+        ([{"handler": "same", "params": {"p": "x" * 10**5}}], "the limit is 60,000 bytes"),
         ([GATHER | {"batch": 2}], "both gather and batch"),
         ([{"handler": "same", "chain": ["a:b"]}], "either a handler"),
     ],

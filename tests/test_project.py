@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from generated import FILES
-from support import ROOT
+from support import ROOT, until
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -30,6 +30,8 @@ async def main(space: Space, other: AsyncSpace) -> None:
     assert_type(await other.read(Document.where(url="a")), Document | None)
     assert_type(next(space.notify(Document)), Document)
     assert_type(GridExecutor(space).submit(len, "a").result(), int)
+    assert_type(space.dataset(range(3)).map(str).group_by(len).collect(), list[tuple[int, list[str]]])
+    assert_type(space.dataset(Document).take(1), list[Document])
     space.write(Document(url=1))  # type: ignore[arg-type]
 """
 
@@ -44,12 +46,23 @@ def test_the_api_is_typed(tmp_path):
     assert checked.returncode == 0, checked.stdout
 
 
-def test_the_quickstart_works_as_written(shell):
-    """Each block that starts with a file's name is saved, and each `tuplegrid run` and test is run."""
-    page = (ROOT / "docs/quickstart.md").read_text()
-    for content, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", page, re.DOTALL):
+@pytest.mark.parametrize("page", ["quickstart", "dataflow", "datasets", "celery"])
+def test_the_docs_work_as_written(shell, page):
+    """Each block that starts with a file's name is saved. Each command is run, and prints what the page shows."""
+    text = (ROOT / f"docs/{page}.md").read_text()
+    for content, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", text, re.DOTALL):
         (shell.folder / name).write_text(content)
-    shell.env["PATH"] = f"{Path(sys.executable).parent}:{shell.env['PATH']}"
-    commands = re.findall(r"^\$ ((?:printf|tuplegrid run .*--input|pytest).*)$", page, re.MULTILINE)
-    subprocess.run(["sh", "-ec", "\n".join(commands)], cwd=shell.folder, env=shell.env, check=True)
-    assert sorted(result["words"] for result in shell.output()) == [2, 3]
+    env, exports = shell.env | {"PATH": f"{Path(sys.executable).parent}:{shell.env['PATH']}"}, ""
+    commands = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", text, re.MULTILINE)
+    assert commands
+    for command, shown in commands:
+        if "# serves until" in command:
+            shell.start(command.partition("#")[0].removeprefix("tuplegrid"))
+            until(lambda: "serving" in shell.log())
+        elif command.startswith("export"):
+            exports += f"{command}\n"
+        else:
+            printed = subprocess.check_output(
+                ["sh", "-ec", exports + command], cwd=shell.folder, env=env, text=True
+            )
+            assert not shown or printed == shown

@@ -4,6 +4,7 @@ metadata:
   name: top-words
 spec:
   image: localhost/tuplegrid-mining:dev
+  paused: true  # it only runs inside others
   params: {title: words, shortest: 1, top: 10}
   stages:
     - {name: count, handler: "mining:count", batch: 64}

@@ -34,5 +34,6 @@ GROUPED_SIZE = Limit("the size of one job's entries in a gather stage with `by`"
 PARTITION_SIZE = Limit("the size of one item, line or bucket of keys in a dataset", 180 * MIB, "bytes")
 STAGES = Limit("the number of stages in a Pipeline, with those of nested ones", 64)
 PIPELINE_DEPTH = Limit("the nesting of Pipelines", 8, "levels")
+STAGE_SIZE = Limit("the size of a stage as JSON, with its params", 60_000, "bytes")
 SPEC_SIZE = Limit("the size of a Pipeline file", MIB, "bytes")
 SPEC_NODES = Limit("the number of values in a Pipeline file, with its YAML aliases expanded", 100_000)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from mining_example import MINING, TEXTS, check_report
 from support import numbers, sorted_numbers, until
 from tuplegrid import Template
 
@@ -19,6 +20,8 @@ from tuplegrid import Template
         ([{"handler": "same", "env": [{"name": "A", "value": 1}]}], "must be of type string"),
         ([{"handler": "same", "name": "a"}] * 2, "Duplicate value"),
         ([{}], "either a handler"),
+        ([{"handler": "same", "take": {"from": ["absent"]}}], "names a stage that is not in this pipeline"),
+        ([{"handler": "total", "gather": {}, "batch": 2}], "at most one of"),
         ([{"handler": "same", "take": {"kind": "A"}, "write": {"kind": "A"}}], "exactly what it writes"),
         (
             [{"handler": "same", "take": {"kind": "A", "where": {"s": 1}}, "write": {"set": {"s": 1}}}],
@@ -119,3 +122,26 @@ def test_deleting_a_pipeline_without_the_operator_removes_its_workers_and_keeps_
     cluster.kubectl("scale", "deployment/tuplegrid-operator", "--replicas=1")
     until(lambda: not space._run(space._inner.store.bucket.info())["state"]["consumer_count"], every=1)
     assert space.count(Template.of()) == 3
+
+
+def test_the_mining_example_runs_with_its_nested_pipeline_found_by_name(cluster):
+    cluster.kubectl("apply", "-f", MINING / "pipeline.yaml")
+    cluster.described("mining", "there is no Pipeline named 'top-words'")
+    cluster.kubectl("apply", "-f", MINING)
+    space = cluster.space("mining")
+    until(lambda: space.status().pipelines)
+    (report,) = space.submit("mining", TEXTS).results(timeout=240)
+    check_report(report)
+    cluster.kubectl(
+        "patch", "pipeline", "top-words", "--type=merge", "--patch", '{"spec": {"params": {"top": 3}}}'
+    )
+    until(lambda: '"top":3' in str(cluster.get("deployment", "mining-long-words-rank")["spec"]))
+
+
+def test_a_dataset_from_a_laptop_runs_on_the_cluster(cluster):
+    cluster.ready("grid", {"execute": {}, "scale": {"max": 2}})
+    space = cluster.space("grid")
+    seen = space.dictionary("seen")
+    assert (
+        space.dataset(range(10)).map(lambda n: seen.setdefault(n, n * n)).sum() == sum(seen.values()) == 285
+    )

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from tuplegrid_space import limits
-from tuplegrid_space.errors import Invalid
+from tuplegrid_space.errors import Invalid, TooLarge
 from tuplegrid_space.template import parse_where
 from tuplegrid_worker.pipeline import Pipeline, Stage, Watermarks, to_seconds
 from tuplegrid_worker.plan import assignments, sources, takes_all_of, upstream_of
@@ -127,6 +127,11 @@ def _connector_problems(stages: list[Stage]) -> Iterator[BadSpec]:
 def _flow_problems(pipeline: Pipeline) -> Iterator[BadSpec]:
     planned = assignments(pipeline)
     for position, assignment in enumerate(planned):
+        # It travels in one variable, which Linux limits to 128 KiB, and in which each $ may be doubled.
+        try:
+            limits.STAGE_SIZE.check(len(msgspec.json.encode(assignment)))
+        except TooLarge as error:
+            yield BadSpec(("spec", "stages", position), f"{error}. Put large params in a file")
         upstream = upstream_of(assignment, planned) if assignment.stage.gather else {}
         for later in planned[position:]:
             if later.stage.gather and later.id in upstream:

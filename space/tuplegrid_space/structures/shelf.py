@@ -25,7 +25,7 @@ class Slot(NamedTuple):
     entry: msgspec.Raw | None
 
     def replaced_by(self, entry: msgspec.Raw | None, now: float) -> Change:
-        puts = [] if entry is None else [Put(self.stored.key, Pack(new_id(), [0], now, [entry]))]
+        puts = [] if entry is None else [Put(self.stored.key, Pack(new_id(), [0], now, [entry]), new=True)]
         return Change() if entry == self.entry else Change([self.stored], puts)
 
 
