@@ -7,6 +7,7 @@ import os
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+import heapq
 import itertools
 import logging
 import operator
@@ -17,6 +18,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -54,26 +56,22 @@ def real_text(megabytes):
 
 
 def word_count():
+    """Only the ten most common come back, since Dask is very slow to return a large table."""
     with real_text(200) as files:
-        expected = Counter()
-        for path in Path(files).parent.iterdir():
-            expected.update(path.read_text().split())
+        counts = Counter(word for path in Path(files).parent.iterdir() for word in path.read_text().split())
+        expected, top = counts.most_common(10), partial(heapq.nlargest, 10, key=operator.itemgetter(1))
         with local_grid() as space:
             words = space.dataset(files=files, progress=False).flat_map(str.split)
-            ours = seconds("word count, tuplegrid", lambda: dict(words.frequencies()), expected)
-            pairs = words.map(lambda word: (word, 1))
-            seconds("    with reduce_by_key", lambda: dict(pairs.reduce_by_key(operator.add)), expected)
+            ours = seconds(
+                "word count, tuplegrid", lambda: top(words.frequencies().map_partitions(top)), expected
+            )
+            pairs = words.map(lambda word: (word, 1)).reduce_by_key(operator.add)
+            seconds("    with reduce_by_key", lambda: top(pairs.map_partitions(top)), expected)
         with dask_client() as bag:
-            theirs = [
-                seconds(
-                    f"word count, dask.bag, blocksize {size}",
-                    lambda size=size: dict(
-                        bag.read_text(files, size).map(str.split).flatten().frequencies().compute()
-                    ),
-                    expected,
-                )
-                for size in (None, "8MiB")
-            ]
+            theirs = []
+            for size in (None, "8MiB"):
+                common = bag.read_text(files, size).map(str.split).flatten().frequencies().topk(10, key=1)
+                theirs.append(seconds(f"word count, dask.bag, blocksize {size}", common.compute, expected))
     report("    against Dask's better", min(theirs) / ours, unit="x")
 
 

@@ -195,6 +195,8 @@ async def total_async(items: AsyncIterator[Item], context: Context):
 
 def running_count(entry, context: Context):
     context.state["count"] = context.state.get("count", 0) + 1
+    if entry.get("numbered"):
+        context.state[5] = 1
     if entry.get("forget"):
         context.state.clear()
     return obey(entry, context) | context.state

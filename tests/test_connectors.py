@@ -103,6 +103,12 @@ def test_a_running_count_stays_exact_through_failures_kills_and_rescaling(grid):
     assert not state
 
 
+def test_state_that_would_not_come_back_as_it_was_is_refused(grid):
+    grid.run({"handler": "running_count", "stateBy": "key"})
+    errors = sorted(letter.error for letter in grid.failures([{"key": 1, "numbered": True}, {"kye": 1}]))
+    assert "no field 'key' to go by; it has: kye" in errors[0] and "use str(5)" in errors[1]
+
+
 def save(folder, name, *stages, **spec):
     folder.mkdir(exist_ok=True)
     (folder / f"{name}.yaml").write_text(yaml.safe_dump(document(stages, name, **spec)))
@@ -150,6 +156,7 @@ def test_a_nested_pipeline_can_be_in_the_same_file(tmp_path):
         ([{"handler": "same"}], {"pipeline": {"name": "absent"}}, "cannot read .*absent.yaml"),
         ([{"handler": "same", "timeout": "x"}], {}, r"inner.yaml, line \d+: spec.stages\[0\].timeout"),
         ([{"handler": "same"}, {"handler": "same", "take": {"kind": "A"}}], {}, "passes entries by kind"),
+        ([{"handler": "same", "take": {"where": {"n": 1}}}], {}, "its first stage has a `where`"),
         ([{"handler": "same", "name": "x" * 62}], {}, "as the stage 's0-xx"),
     ],
 )
@@ -182,7 +189,7 @@ GATHER = {"handler": "total", "gather": {}}
         ([{"handler": "same"}, GATHER | reader("s2"), GATHER | reader("s0")], "list it after that one"),
         ([{"handler": "same", "write": {"broadcast": True}}], "no stage takes from 's0'"),
         ([{"handler": "same", "write": {"kind": "A"}}, reader("s0")], "its outputs have no kind"),
-        ([{"handler": "same"}, GATHER, reader("s0")], "leave none for its other readers"),
+        ([{"handler": "same"}, GATHER, reader("s0", n=1)], "leave none for its other readers"),
         ([{"handler": "same", "take": {"kind": "A", "from": ["s0"]}}], "either a kind or from"),
         ([{"handler": "same", "params": {"p": "x" * 10**5}}], "the limit is 60,000 bytes"),
         ([GATHER | {"batch": 2}], "both gather and batch"),

@@ -1,5 +1,6 @@
 """Datasets, and the examples that use them."""
 
+import asyncio
 import itertools
 import operator
 import subprocess
@@ -138,6 +139,9 @@ async def test_an_async_space_has_datasets(grid):
     async with AsyncSpace.connect(grid.space.name, grid.url) as space:
         assert await space.dataset(range(100)).map(abs).reduce(max) == 99
         assert [n async for n in space.dataset(range(100))] == list(range(100))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(space.dataset(itertools.count()).count(), 0.5)
+        await asyncio.to_thread(until, lambda: grid.space.count(Template.of()) == 0)
 
 
 KILLED = """

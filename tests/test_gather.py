@@ -96,12 +96,16 @@ def test_told_to_skip_it_goes_on_and_a_member_that_comes_too_late_is_reported(gr
     assert job.wait(60)
     grid.open_gate()
     grid.space.dead.retry()
-    until(lambda: grid.stage(1).gathered)
-    store = store_of(grid.space)
-    grid.space._run(store.bucket.info())
-    grid.space._run(Sweeper(store).sweep())
+    assert grid.space.job(job.id).wait(60)
     (letter,) = job.dead_letters()
     assert (letter.entry["n"], "after that had fired" in letter.error) == (2, True)
+
+
+def test_an_entry_that_reaches_it_in_no_job_is_reported(grid):
+    grid.define(GATHER | {"take": {"kind": "Stray"}})
+    grid.space.write({"n": 1}, kind="Stray")
+    grid.space._run(Sweeper(store_of(grid.space)).sweep())
+    assert [letter.entry for letter in grid.space.dead.list()] == [{"n": 1}]
 
 
 def test_it_never_fires_on_a_job_whose_feeding_failed_unless_told_to(grid):
@@ -143,3 +147,18 @@ def test_the_mining_example_makes_one_report(shell):
     shell(f"run {MINING}/pipeline.yaml --input in.jsonl --output out.jsonl")
     (report,) = shell.output()
     check_report(report)
+
+
+def test_it_waits_for_a_queue_that_a_stage_upstream_shares_with_another(grid):
+    rival = {"handler": "obey", "take": {"from": ["s0"]}}
+    grid.define({"handler": "same"}, rival, rival, GATHER | {"take": {"from": ["s1"]}})
+    for stage in (0, 1, 3):
+        grid.start(stage)
+    assert grid.results([{"n": 1, "sleep": 0.5}]) == [total_of([1])]
+
+
+def test_a_key_is_found_however_a_table_spells_it_and_a_missing_one_is_named(shell):
+    shell.pipeline({"handler": "total_async", "gather": {"by": "code"}})
+    shell("run pipeline.yaml --input - --output out.jsonl", stdin="N;Code\n1;a\n2;b\n3;a\n")
+    assert sorted(shell.output(), key=str) == [total_of([1, 3], "a"), total_of([2], "b")]
+    assert "has no field 'code' to go by" in shell("run pipeline.yaml --input -", 1, stdin='{"n": 1}').stderr

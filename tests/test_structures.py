@@ -37,6 +37,8 @@ def test_a_dictionary_is_a_mutable_mapping(space, other):
     assert not space.dictionary("another") and space.count(Template.of()) == 0
     with pytest.raises(Invalid, match="a key is text"):
         shared[object()] = 1
+    with pytest.raises(Invalid, match="inside an `update` function"):
+        shared.change(0, lambda _: shared[1])
     shared.clear()
     until(lambda: leftovers(space) == [])
 
@@ -74,11 +76,14 @@ def test_a_data_stream_is_a_binary_file(space, other):
             stream.open()
     with other.stream("archive").open() as file:
         assert zipfile.ZipFile(file).read("random") == data
-    for mode, line in [("wb", "één\n"), ("ab", ""), ("ab", "two\n")]:
-        with io.TextIOWrapper(stream.open(mode), "utf-8") as text:
+    for mode, line in [("w", "één\n"), ("a", ""), ("a", "two\n")]:
+        with stream.open(mode) as text:
             text.write(line)
-    with pytest.raises(KeyError), stream.open("wb") as file:
+    with pytest.raises(KeyError), stream.open("wb") as file, io.TextIOWrapper(file):
         file.write(data)
+        raise KeyError
+    with pytest.raises(KeyError), stream.open("w") as text:
+        text.write("half")
         raise KeyError
     assert stream.open().readlines() == ["één\n".encode(), b"two\n"]
     reader, first, second = stream.open(), stream.open("wb"), stream.open("ab")
@@ -89,6 +94,11 @@ def test_a_data_stream_is_a_binary_file(space, other):
     with pytest.raises(Conflict):
         reader.read()
     stream.delete()
+    overtaken = stream.open("wb")
+    overtaken.write(data)
+    stream.delete()
+    with pytest.raises(Conflict):
+        overtaken.close()
     until(lambda: leftovers(space) == [])
 
 
@@ -137,6 +147,8 @@ def test_arrays_and_matrices_have_dataset_views_and_products(compute):
         each.delete()
     with pytest.raises(Conflict, match="deleted"):
         a[0]
+    with pytest.raises(Conflict, match="deleted"):
+        a[:] = 7
 
 
 def test_a_query_sees_what_exists_and_what_arrives_once_and_takes_nothing(space, other):

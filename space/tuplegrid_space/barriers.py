@@ -64,7 +64,9 @@ class Barriers:
         ignored = stations[self._stage].ignores if self._stage in stations else ()
         if key.phase == Phase.DEAD:
             return token_name(key.mark) not in ignored
-        return not key.queues or bool(set(key.queues) - {stations[stage].queue.id for stage in ignored})
+        # A queue that an ignored stage shares with one upstream counts.
+        takers = [stage for stage, station in stations.items() if station.queue.id in key.queues]
+        return not takers or any(stage not in ignored for stage in takers)
 
     async def _open_if_due(self, barrier: Stored) -> None:
         store, work = self._store, self._upstream_work[barrier.key.job]

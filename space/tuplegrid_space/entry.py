@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
@@ -111,16 +111,26 @@ def encode(entry: object) -> msgspec.Raw:
     if len(data) > 2 * limits.NESTING.most:  # shorter ones cannot be past either limit
         limits.ENTRY_SIZE.check(len(data))
         if data.count(b"{") + data.count(b"[") > limits.NESTING.most:
-            limits.NESTING.check(_depth(entry))
+            limits.NESTING.check(sum(1 for _ in _levels(entry)))
     return msgspec.Raw(data)
 
 
-def _depth(entry: object) -> int:
-    depth, level = 0, [entry]
+def encode_exactly(entry: object) -> msgspec.Raw:
+    """For what is read back and updated, where a key that came back as text would silently be another key."""
+    data = encode(entry)
+    for level in _levels(entry):
+        for key in (
+            key for value in level if isinstance(value, dict) for key in value if not isinstance(key, str)
+        ):
+            raise Invalid(f"JSON's keys are text, so {key!r} would come back as another; use str({key!r})")
+    return data
+
+
+def _levels(entry: object) -> Iterator[list[Any]]:
+    level = [entry]
     while level:
-        depth += 1
+        yield level
         level = [part for value in level for part in _parts(value) if isinstance(part, _CONTAINERS)]
-    return depth
 
 
 _CONTAINERS = (dict, list, tuple, msgspec.Struct)
@@ -164,6 +174,19 @@ def decode(data: msgspec.Raw, cls: type[T], *, text: bool = False) -> T:
 def column_key(name: str) -> str:
     """What stays of a column's name whichever way people spell it: 'Zip Code' is zip_code."""
     return "".join(filter(str.isalnum, name.casefold()))
+
+
+def spelling_in(fields: Fields, name: str) -> str:
+    """The name under which an entry has that field: a table's column may be spelt another way."""
+    if name in fields:
+        return name
+    return next((each for each in fields if column_key(each) == column_key(name)), name)
+
+
+def key_in(fields: Fields, name: str) -> Any:
+    if (spelt := spelling_in(fields, name)) not in fields:
+        raise Misfit(f"an entry has no field {name!r} to go by; it has: {', '.join(fields) or 'none'}")
+    return fields[spelt]
 
 
 def _match_cells(cells: Mapping[str, Any], cls: type[Entry]) -> Fields:

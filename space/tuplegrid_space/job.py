@@ -46,7 +46,11 @@ class AsyncJob:
 
     async def done(self) -> bool:
         """Whether no stage has any of this job's entries left to process."""
-        return await self._work.is_clear()
+        if not await self._work.is_clear():
+            return False
+        for stage in self._store.catalog.gathers():
+            await upkeep.report_orphans(self._store, stage, self.id)
+        return True
 
     async def seal(self) -> None:
         """Let gather stages fire with what has been fed. `submit` does this, unless it fails or is killed."""

@@ -13,6 +13,7 @@ import msgspec
 
 from tuplegrid_space import filing
 from tuplegrid_space.catalog import BARRIER, Queue
+from tuplegrid_space.errors import Conflict
 from tuplegrid_space.keys import NONE, Key, Phase, State, name_token, token_name
 from tuplegrid_space.pack import Failure, Put, Stored
 from tuplegrid_space.store import Store
@@ -54,6 +55,10 @@ def pattern_of(stage: str, job: str) -> Key:
     return Key(Phase.GATHERED, State.MEMBER, _lane_of(stage), job=job)
 
 
+def barrier_of(stage: str, job: str) -> Key:
+    return Key(kind=name_token(stage + BARRIER), job=job)
+
+
 def moved(barrier: Stored, state: State, through: int = 0) -> Put:
     entry = msgspec.Raw(msgspec.json.encode(Round(through or through_of(barrier))))
     key = barrier.key._replace(phase=Phase.WORK, state=state, lane=_lane_of(stage_of(barrier)), mark=NONE)
@@ -65,6 +70,8 @@ async def read(store: Store, stage: str, job: str, through: int) -> AsyncIterato
         for stored in packs:
             if stored.seq <= through:
                 yield Part(stored.kind, stored.pack.text, await store.entries(stored))
+    if not await has_barrier(store, stage, job):
+        raise Conflict("the job has been cancelled, and members may be missing")
 
 
 def too_late(store: Store, member: Stored, stage: str) -> list[Put]:
@@ -73,4 +80,4 @@ def too_late(store: Store, member: Stored, stage: str) -> list[Put]:
 
 
 async def has_barrier(store: Store, stage: str, job: str) -> bool:
-    return not await Trail(store, Key(kind=name_token(stage + BARRIER), job=job)).is_clear()
+    return not await Trail(store, barrier_of(stage, job)).is_clear()

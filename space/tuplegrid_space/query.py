@@ -8,16 +8,23 @@ from typing import TYPE_CHECKING, Any, Self
 from tuplegrid_space.durations import Duration
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.listener import AsyncListener
-from tuplegrid_space.processors import Processor, pipe, pipe_async, processor
+from tuplegrid_space.processors import Processor, Takes, pipe, pipe_async, processor
 
 if TYPE_CHECKING:
     from tuplegrid_space.sync import Listener
 
 
-def chain_of(functions: Sequence[Callable[..., Any]], *, sync: bool) -> list[Processor]:
+def chain_of(
+    functions: Sequence[Callable[..., Any]], timeout: Duration | None, *, sync: bool
+) -> list[Processor]:
     chain = [processor(each, getattr(each, "__name__", repr(each)), default=object) for each in functions]
-    if sync and any(link.is_async for link in chain):
-        raise Invalid("an async processor needs the query of an AsyncSpace")
+    for link in chain:
+        if sync and link.is_async:
+            raise Invalid("an async processor needs the query of an AsyncSpace")
+        streams = link.takes is Takes.ONE or (link.takes is Takes.STREAM and (sync or link.is_async))
+        if not streams and timeout is None:
+            wanted = "an Iterator" if sync else "an AsyncIterator"
+            raise Invalid(f"a processor would wait for the end of an endless query; have it take {wanted}")
     return chain
 
 

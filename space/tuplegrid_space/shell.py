@@ -40,6 +40,9 @@ class Shell(Generic[A]):
         if os.getpid() != self._process:
             call.close()
             raise Invalid("a connection to the space does not survive a fork: connect in the child process")
+        if asyncio._get_running_loop() is self._loop:
+            call.close()
+            raise Invalid("the space cannot be used inside an `update` function; read what it needs before")
         future = asyncio.run_coroutine_threadsafe(call, self._loop)
         try:
             return future.result()

@@ -228,7 +228,7 @@ class AsyncSpace(Operations):
 
         It ends when none has come for `timeout`.
         """
-        chain = chain_of(processors, sync=False)
+        chain = chain_of(processors, timeout, sync=False)
         return AsyncQuery(await self.follow(template), chain, timeout)
 
     async def follow(self, template: Like[T]) -> AsyncListener[T]:

@@ -1,16 +1,16 @@
-"""Removes what crashed clients leave behind. Nothing here is urgent, and nothing here affects a result."""
+"""Removes what crashed clients leave behind. Nothing here is urgent."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from tuplegrid_space import blobs, members
+from tuplegrid_space import blobs
 from tuplegrid_space.bucket import Record, Write
 from tuplegrid_space.change import Change
 from tuplegrid_space.keys import State
-from tuplegrid_space.pack import Stored
 from tuplegrid_space.store import Store
+from tuplegrid_space.upkeep import report_orphans
 
 WRITE_IDS_KEPT = 24 * 3600.0
 """How long an idempotent write's id is remembered."""
@@ -28,16 +28,19 @@ class Sweeper:
 
     async def sweep(self) -> None:
         store = self._store
-        awaited: set[tuple[str, str]] = set()
+        gathers: set[tuple[str, str]] = set()
         for pattern in ("e.>", "b.*.ref", "r.*", "n.>"):
             async for record in self._unseen(pattern):
                 if not record.data:
                     await store.erase(record.key, record.seq)
                 elif pattern == "e.>":
                     if (stored := await store.unpack(record)) and stored.key.state == State.MEMBER:
-                        await self._report_if_orphaned(stored, awaited)
+                        gathers.add((stored.key.lane, stored.key.job))
                 elif record.data == blobs.PENDING:
                     self._pending_blobs[record] = store.now()
+        for lane, job in gathers:
+            if queue := store.catalog.queues.get(lane):
+                await report_orphans(store, queue.gathers, job)
         await self._drop_unclaimed_blobs()
         await self._fold_dead_clients()
         await store.bucket.purge_older("i.*", store.now() - WRITE_IDS_KEPT)
@@ -51,16 +54,6 @@ class Sweeper:
                 if record.seq <= self._horizon:
                     yield record
             self._cursors[pattern] = min(records[-1].seq, self._horizon) if records else self._horizon
-
-    async def _report_if_orphaned(self, member: Stored, awaited: set[tuple[str, str]]) -> None:
-        """No gather will ever take a member that has no barrier, so it becomes a dead letter."""
-        store, queue = self._store, self._store.catalog.queues.get(member.key.lane)
-        if not queue or (gather := (queue.gathers, member.key.job)) in awaited:
-            return
-        if await members.has_barrier(store, *gather):
-            awaited.add(gather)
-        else:
-            await store.commit_if_current(Change([member], members.too_late(store, member, queue.gathers)))
 
     async def _drop_unclaimed_blobs(self) -> None:
         for record, noticed in list(self._pending_blobs.items()):

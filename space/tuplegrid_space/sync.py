@@ -217,7 +217,7 @@ class Space(_Operations[AsyncSpace]):
 
         It ends when none has come for `timeout`.
         """
-        chain = chain_of(processors, sync=True)
+        chain = chain_of(processors, timeout, sync=True)
         return Query(Listener(self._run(self._inner.follow(template)), self._loop), chain, timeout)
 
     @overload
@@ -227,7 +227,7 @@ class Space(_Operations[AsyncSpace]):
     def dataset(self, source: Any = None, **options: Any) -> Dataset[Any]:
         """The items of an iterable, the entries that match a template, or the lines of `files`.
 
-        The options are `encoding`, `partition_size`, `progress`, and those of a GridExecutor.
+        The options are `encoding`, `partition_size`, `progress`, and a GridExecutor's `attributes`, as a dict.
         """
         from tuplegrid_space.compute.dataset import dataset_of
 

@@ -19,6 +19,7 @@ from tuplegrid_space.holders import WORKER_HOLD, deadline_of_hold, hold_of, is_t
 from tuplegrid_space.keys import NONE, Key, Phase, State, token_name
 from tuplegrid_space.pack import Failure, Put, Stored
 from tuplegrid_space.store import Store
+from tuplegrid_space.trail import Trail
 
 _MANIFEST_PAUSE = 3.0
 
@@ -95,6 +96,8 @@ async def cancel_job(store: Store, job: str) -> None:
         await store.expand(stored)  # it may hold other jobs' entries too
         return None
 
+    for stage in store.catalog.gathers():  # first, so that none fires with some of its members
+        await rewrite(store, members.barrier_of(stage, job), drop)
     await rewrite(store, Key(job=job), drop)
 
 
@@ -106,6 +109,17 @@ async def without_members(store: Store, spent: Stored) -> list[Put]:
 
     await rewrite(store, members.pattern_of(stage, spent.key.job), drop)
     return []
+
+
+async def report_orphans(store: Store, stage: str, job: str) -> None:
+    """No gather will ever take a member that has no barrier, so it becomes a dead letter."""
+
+    async def report(store: Store, member: Stored) -> list[Put]:
+        return members.too_late(store, member, stage)
+
+    pattern = members.pattern_of(stage, job)
+    if not (await Trail(store, pattern).is_clear() or await members.has_barrier(store, stage, job)):
+        await rewrite(store, pattern, report)
 
 
 async def _dissolve_gather(store: Store, lane: str) -> None:

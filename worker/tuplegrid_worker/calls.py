@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tuplegrid_space import limits
-from tuplegrid_space.entry import Schema, class_for, column_key, decode, encode
+from tuplegrid_space.entry import Schema, class_for, column_key, decode, encode_exactly, fields_of, key_in
 from tuplegrid_space.errors import Invalid, Misfit, TooLarge
 from tuplegrid_space.keys import NONE, new_id
 from tuplegrid_space.outlet import Outlet
@@ -85,7 +85,9 @@ class Caller:
         )
         return zip(items) if task.step == 1 else iter(lambda: tuple(islice(items, task.step)), ())
 
-    def argument(self, items: tuple[Item, ...]) -> Any:
+    def argument(self, items: tuple[Item, ...], keywords: dict[str, Context]) -> Any:
+        for context in keywords.values() if self._stage.state_by else ():
+            context.key = key_in(fields_of(items[0][1].entries[0]), self._stage.state_by or "")
         if self.handler.takes is Takes.LIST:
             return [decode(pack.entries[position], cls, text=pack.text) for cls, pack, position in items]
         cls, pack, position = items[0]
@@ -118,7 +120,7 @@ class Caller:
             open_space=self._transaction,
         )
         if task.states:
-            context.key, context.state = task.states[ids[0]]
+            context.state = task.states[ids[0]]
         return {self.handler.context_parameter: context}
 
     def success(self, outputs: Outputs, keywords: dict[str, Context], change: Any) -> Detail | None:
@@ -159,7 +161,7 @@ def transaction_of(keywords: dict[str, Context]) -> Any:
 
 def _state_of(context: Context) -> msgspec.Raw:
     try:
-        return encode(context.state)
+        return encode_exactly(context.state)
     except Invalid as error:
         raise Unusable(f"context.state cannot be stored: {error}") from None
 

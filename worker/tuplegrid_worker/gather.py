@@ -10,7 +10,7 @@ import msgspec
 
 from tuplegrid_space import limits, members
 from tuplegrid_space.catalog import GROUP
-from tuplegrid_space.entry import class_for, decode, fields_of
+from tuplegrid_space.entry import class_for, decode, fields_of, key_in
 from tuplegrid_space.members import Part, Round
 from tuplegrid_space.processors import Processor, async_outputs_of, pipe, pipe_async
 from tuplegrid_space.template import canonical
@@ -55,7 +55,7 @@ async def _regroup(parts: AsyncIterator[Part], by: str, stage: str, transaction:
     async for kind, text, entries in parts:
         limits.GROUPED_SIZE.check(size := size + sum(map(len, entries)))
         for entry in entries:
-            groups[canonical(fields_of(entry).get(by))][kind, text].append(entry)
+            groups[canonical(key_in(fields_of(entry), by))][kind, text].append(entry)
     rounds = (
         {"key": msgspec.Raw(key), "parts": [Part(*form, entries) for form, entries in forms.items()]}
         for key, forms in groups.items()

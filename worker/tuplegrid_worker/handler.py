@@ -66,11 +66,8 @@ def _check_ends(assignment: Assignment, reference: str, chain: list[Processor]) 
         raise Invalid(f"{reference} takes a list, so its stage needs `batch`, such as batch: 64")
     if stage.state_by and not any(link.context_parameter for link in chain):
         raise Invalid(f"{reference} needs a parameter annotated tuplegrid.Context, to reach context.state")
-    if first.entry_class is not dict:  # a misspelt field must not just wait, or make one group of all
-        typed = stage.take and stage.take.kind == first.entry_class.__schema__.kind
-        fields = [stage.order_by, stage.state_by, stage.gather and stage.gather.by]
-        for field in filter(None, [*fields, *stage.take.where] if stage.take and typed else ()):
-            first.entry_class.stored_name(field)
+    if first.entry_class is not dict and stage.take and stage.take.kind == first.entry_class.__schema__.kind:
+        first.entry_class.where(**dict.fromkeys(stage.take.where))  # a misspelt field must not just wait
     _check_returned_class(assignment, resolve(inspect.signature(last).return_annotation, last, {}))
 
 

@@ -75,6 +75,10 @@ def _embedded(outer: Stage, inner: Pipeline, parent: Pipeline) -> list[Stage]:
         raise Invalid(
             f"{inner.name} needs a first stage that takes entries, and one whose outputs it does not take"
         )
+    if (first := spec.stages[0]).take and first.take.where:
+        raise Invalid(
+            f"{inner.name} cannot be nested while its first stage has a `where`; move that to this stage"
+        )
     stages = []
     for position, stage in enumerate(spec.stages):
         takes_kind = position and stage.take and stage.take.kind and not stage.execute
@@ -110,15 +114,15 @@ def _connected(declared: list[Stage], parts: dict[str, list[Stage]]) -> list[Sta
         name: [each.name for each in _exits(part)] if name in nested else [name]
         for name, part in parts.items()
     }
-    stages = []
+    stages: list[Stage] = []
     for stage, fed_by in zip(declared, sources(declared).values(), strict=True):
         first, *rest = parts[stage.name]
         take, looped = stage.take, first.take if stage.pipeline else None
-        if (looped and take and (take.kind or take.where)) or (looped and looped.where and fed_by):
-            problem = f"{first.name!r} is part of a cycle, and so cannot have another's `kind` or `where` too"
+        if looped and take and (take.kind or take.where):
+            problem = f"{first.name!r} is part of a cycle, and so cannot have this `kind` or `where` too"
             raise BadSpec(("spec", "stages", declared.index(stage), "take"), problem)
-        if looped or nested.intersection(fed_by):
-            names = [name for source in fed_by for name in exits[source]] + (looped.from_ if looped else [])
-            take = replace(looped or take or Take(), from_=names)
+        names = [name for source in fed_by for name in exits[source]] + (looped.from_ if looped else [])
+        if names and (take or names != [stage.name for stage in stages[-1:]]):
+            take = replace(take or Take(), from_=names)
         stages += [replace(first, take=take), *rest]
     return stages

@@ -19,8 +19,8 @@ from tuplegrid_worker.plan import Assignment
 LENGTH_BYTES = 4
 HELLO = -1
 
-States = dict[str, tuple[Any, dict[str, Any]]]
-"""With `stateBy`: by entry id, its key and that key's state."""
+States = dict[str, dict[str, Any]]
+"""With `stateBy`: by entry id, the state of its key."""
 
 
 class Setup(msgspec.Struct):

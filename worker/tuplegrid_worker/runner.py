@@ -116,7 +116,7 @@ class Runner:
         caller, argument = self._caller, None
         keywords, outputs = caller.keywords(task, items), Outputs(caller.outlet)
         try:
-            argument = caller.argument(items)
+            argument = caller.argument(items, keywords)
             outputs.add_result(caller.handler.function(argument, **keywords))
             caller.refuse_endless_loop(items, outputs)
             transaction = keywords and calls.transaction_of(keywords)
@@ -160,7 +160,7 @@ class Runner:
         caller, argument = self._caller, None
         keywords, outputs = caller.keywords(task, items), Outputs(caller.outlet)
         try:
-            argument = caller.argument(items)
+            argument = caller.argument(items, keywords)
             collecting = _collect(caller.handler.function(argument, **keywords), outputs)
             await (_within(self._timeout, collecting) if self._timeout else collecting)
             caller.refuse_endless_loop(items, outputs)

@@ -11,10 +11,11 @@ from typing import Any
 import msgspec
 
 from tuplegrid_space.change import Change
-from tuplegrid_space.entry import fields_of
+from tuplegrid_space.entry import fields_of, spelling_in
+from tuplegrid_space.keys import digest
 from tuplegrid_space.pack import Pack, Stored
 from tuplegrid_space.store import Store
-from tuplegrid_space.structures.dictionary import KIND, MISSING, id_of, item_of, value_of
+from tuplegrid_space.structures.dictionary import KIND, MISSING, item_of, value_of
 from tuplegrid_space.structures.shelf import Shelf, Slot
 from tuplegrid_worker.plan import Assignment
 from tuplegrid_worker.protocol import States
@@ -31,10 +32,11 @@ class StatesInHand:
         if not (field := self._assignment.stage.state_by):
             return {}
         shelf = Shelf(self._store, KIND, self._assignment.id)
-        keys = {pack.entry_id(0): fields_of(pack.entries[0]).get(field) for pack in packs}
-        slots = await asyncio.gather(*(shelf.get(id_of(key)) for key in keys.values()))
+        entries = {pack.entry_id(0): fields_of(pack.entries[0]) for pack in packs}
+        keys = {id: fields.get(spelling_in(fields, field)) for id, fields in entries.items()}
+        slots = await asyncio.gather(*(shelf.get(digest(key)) for key in keys.values()))
         self._slots = dict(zip(keys, zip(keys.values(), slots, strict=True), strict=True))
-        return {id: (key, _state_in(slot)) for id, (key, slot) in self._slots.items()}
+        return {id: _state_in(slot) for id, (_, slot) in self._slots.items()}
 
     def change(self, stored: Stored, state: msgspec.Raw, now: float) -> Change:
         key, slot = self._slots[stored.pack.entry_id(0)]

@@ -114,9 +114,8 @@ def _connector_problems(stages: list[Stage]) -> Iterator[BadSpec]:
         if (stage.broadcasts or any(reader.take for reader in readers)) and stage.write and stage.write.kind:
             problem = f"{readers[0].name!r} takes from this stage, so its outputs have no kind; remove this"
             yield BadSpec((*path, "write", "kind"), f"{problem}, or take by kind")
-        rivals = [reader for reader in readers if not (reader.take and reader.take.where)]
-        for loner in rivals if len(rivals) > 1 and not stage.broadcasts else ():
-            if loner.gather or loner.order_by or loner.state_by:
+        for loner in readers if len(readers) > 1 and not stage.broadcasts else ():
+            if (loner.gather or loner.order_by or loner.state_by) and not (loner.take and loner.take.where):
                 yield BadSpec(
                     (*path, "write"),
                     f"{loner.name!r} would take all that this stage writes, and leave none for its other readers;"

@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import os
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Hashable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -135,7 +136,7 @@ def dataset_of(
     encoding: str = "utf-8",
     partition_size: int | None = None,
     progress: bool = True,
-    **attributes: Any,
+    attributes: Fields | None = None,
 ) -> Dataset[Any]:
     if (source is None) == (files is None):
         raise Invalid("a dataset needs either a source (an iterable or a template) or `files`")
@@ -145,7 +146,7 @@ def dataset_of(
         raise Invalid(
             f"partition_size is 1 or more items, not {partition_size!r}, and does not apply to files"
         )
-    make = partial(Dataset, space, _attributes=attributes, _progress=progress)
+    make = partial(Dataset, space, _attributes=attributes or {}, _progress=progress)
     if files is not None:
         partitions.check_encoding(encoding)
         return make(partial(partitions.of_lines, partitions.find_files(files), encoding))
@@ -215,7 +216,16 @@ def _lazy(method: Callable[Concatenate[Any, P], Dataset[Any]]) -> Callable[Conca
 def _threaded(
     method: Callable[Concatenate[Any, P], T],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    return lambda self, /, *args, **kwargs: asyncio.to_thread(method, self._inner, *args, **kwargs)
+    async def call(self: AsyncDataset, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        stopped = threading.Event()
+        try:
+            return await asyncio.to_thread(
+                passes.until, stopped, partial(method, self._inner, *args, **kwargs)
+            )
+        finally:
+            stopped.set()
+
+    return call
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,18 @@ class Master:
             await asyncio.sleep(self._gate.recheck_after)
         return room
 
+    async def slots(self) -> int:
+        """How many of its calls could run at once, as of a moment ago."""
+        census = self._gate.census
+        if self._store.now() > census.at + _LOOK_SECONDS:
+            census = await self._gate.refresh()
+        stages = [
+            stage
+            for stage, station in self._store.catalog.stations.items()
+            if station.queue.id in self._queues
+        ]
+        return sum(report.slots for stage in stages for report in census.reports(stage))
+
     async def send(self, calls: list[msgspec.Raw], *, apart: bool = False) -> None:
         """With `apart`, they share no pack, so that a worker which takes one never sits on another."""
         change = Change()

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import pickle
+import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
 
 from tuplegrid_space import compute, limits
 from tuplegrid_space.compute.master import Master, NoTaker, result_of
@@ -18,11 +24,25 @@ from tuplegrid_space.errors import Invalid
 if TYPE_CHECKING:
     from tuplegrid_space.sync import Space
 
+T = TypeVar("T")
 Step = Callable[[Any], Any]
 
 _WINDOW_BYTES = 32 * 2**20
-"""Of partitions on the grid, and of results that wait for an earlier one."""
-_FIRST_WINDOW, _LEAST_WINDOW, _MOST_WINDOW = 32, 4, 256
+"""Of partitions on the grid, and of results that wait for an earlier one; but at least two for each slot."""
+_FIRST_WINDOW, _MOST_WINDOW = 32, 256
+_SEND_BYTES, _SEND_SECONDS = 2 * 2**20, 0.02
+_stopped: ContextVar[threading.Event | None] = ContextVar("stopped", default=None)
+
+
+def until(stopped: threading.Event, action: Callable[[], T]) -> T:
+    """For an action in a thread, which nothing else can interrupt."""
+    _stopped.set(stopped)
+    return action()
+
+
+def _check_wanted() -> None:
+    if (stopped := _stopped.get()) and stopped.is_set():
+        raise asyncio.CancelledError
 
 
 def _apply(steps: Sequence[Step], partition: bytes) -> Any:
@@ -45,7 +65,9 @@ def run(
     except Exception as error:
         raise Invalid(f"a function of the dataset cannot be sent to the grid: {error}") from error
     if not (master := _master(space, attributes)):
-        yield from (_apply(steps, partition) for partition, _ in partitions)
+        for partition, _ in partitions:
+            _check_wanted()
+            yield _apply(steps, partition)
         return
     try:
         yield from _results(space, master, function, iter(partitions), progress)
@@ -72,17 +94,20 @@ def _results(
     shares: dict[int, float] = {}
     arrived: dict[int, Fields] = {}
     sent = yielded = 0
-    window, weight = _FIRST_WINDOW, 1
+    most, heaviest = _FIRST_WINDOW, 1
     while True:
-        calls, size = [], 0
-        while (
-            sent - yielded < window and size < _WINDOW_BYTES // 16 and (following := next(partitions, None))
+        _check_wanted()
+        least, send_by = 2 + 2 * space._run(master.slots()), time.monotonic() + _SEND_SECONDS
+        calls: list[msgspec.Raw] = []
+        while sent - yielded < max(min(_WINDOW_BYTES // heaviest, most), least) and (
+            following := next(partitions, None)
         ):
             partition, shares[sent] = following
             limits.PARTITION_SIZE.check(len(partition))
             calls.append(master.call(sent, function, ship(((partition,), {}))))
-            sent, size, weight = sent + 1, size + len(calls[-1]), max(weight, len(calls[-1]))
-            window = min(window, max(_WINDOW_BYTES // weight, _LEAST_WINDOW))
+            sent, heaviest = sent + 1, max(heaviest, len(calls[-1]))
+            if sum(map(len, calls)) > _SEND_BYTES or time.monotonic() > send_by:
+                break
         if calls:
             space._run(master.send(calls, apart=True))
         elif sent == yielded:
@@ -92,8 +117,7 @@ def _results(
                 result_of(outcome)  # raises now, without waiting for those before it
             arrived[outcome["id"]] = outcome
             progress.advance(shares.pop(outcome["id"]))
-            weight = max(weight, len(outcome["result"]))
-            window = min(max(_WINDOW_BYTES // weight, _LEAST_WINDOW), _MOST_WINDOW)
+            most, heaviest = _MOST_WINDOW, max(heaviest, len(outcome["result"]))
         progress.show(len(shares))
         while yielded in arrived:
             yield result_of(arrived.pop(yielded))

@@ -52,7 +52,10 @@ def _slice(span: range) -> slice:
 class _Tiled:
     _dimensions: ClassVar[int]
 
-    def __init__(self, space: Space, name: str, layout: _Layout | None = None) -> None:
+    def __init__(
+        self, space: Space, name: str, layout: _Layout | None = None, published: bool = True
+    ) -> None:
+        self._published = published
         self.name = name
         self._space = space
         self._chunks = Chunks(space._inner, type(self).__name__, name, _Layout)
@@ -82,7 +85,7 @@ class _Tiled:
         if given is not None:
             wanted, dtype = given.shape, given.dtype
         made = cls._unpublished(space, name, wanted or (), dtype)
-        with made._publishing():
+        with made._publishing(filled=given is not None):
             if given is not None:
                 made[...] = given
         return made
@@ -97,10 +100,12 @@ class _Tiled:
         # A narrow one gets longer tiles, of about the same size.
         height = max(min(rows, _TILE_SIDE**2 // max(min(columns, _TILE_SIDE), 1)), 1)
         width = max(min(columns, _TILE_SIDE**2 // min(height, _TILE_SIDE)), 1)
-        return cls(space, name, _Layout([new_id()], (rows, columns), (height, width), kind.str))
+        return cls(
+            space, name, _Layout([new_id()], (rows, columns), (height, width), kind.str), published=False
+        )
 
     @contextmanager
-    def _publishing(self) -> Iterator[None]:
+    def _publishing(self, filled: bool) -> Iterator[None]:
         run, (generation,) = self._space._run, self._layout.generations
         seen, _ = run(self._chunks.header())
         try:
@@ -108,10 +113,12 @@ class _Tiled:
         except BaseException:
             run(self._chunks.discard(generation))
             raise
-        run(self._chunks.publish(seen, self._layout, generation))
+        tiles = sum(1 for _ in self._tiles(self._locate(...)[0])) if filled else 0
+        run(self._chunks.publish(seen, self._layout, tiles))
+        self._published = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._space, self.name, self._layout)
+        return type(self), (self._space, self.name, self._layout, self._published)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {self.shape} {self.dtype}>"
@@ -164,6 +171,8 @@ class _Tiled:
 
         async def all_steps(remaining: Iterator[Awaitable[None]]) -> None:
             await asyncio.gather(*(work(remaining) for _ in range(_TILES_AT_ONCE)))
+            if self._published:
+                await self._chunks.check(self._layout.generations[0])
 
         self._space._run(all_steps(iter(steps)))
 
@@ -249,7 +258,7 @@ class Matrix(_Tiled):
         product = Matrix._unpublished(self._space, into, shape, dtype)
         sides = zip(shape, product._layout.tile, strict=True)
         blocks = list(itertools.product(*(_cut(length, side * _BLOCK_TILES) for length, side in sides)))
-        with product._publishing():
+        with product._publishing(filled=True):
             self._space.dataset(blocks, partition_size=1).map(
                 partial(_multiply, self, other, product)
             ).count()

@@ -44,11 +44,12 @@ class Chunks(Generic[H]):
 
     async def header(self) -> tuple[Slot, H | None]:
         slot = await self._shelf.get(_HEADER)
-        return slot, msgspec.json.decode(slot.entry, type=self._header) if slot.entry else None
+        return slot, msgspec.json.decode(slot.entry or b"null", type=self._header | None)
 
     async def check(self, generation: str) -> None:
         _, header = await self.header()
         if not header or generation not in header.generations:
+            await self.discard(generation)  # whatever has been written to it since
             raise Conflict(self._replaced)
 
     async def locate(self, generation: str, number: int) -> Stored:
@@ -59,7 +60,6 @@ class Chunks(Generic[H]):
         while (stored := await self.locate(generation, number)).pack.blob:
             with suppress(Conflict):
                 return Chunk(stored, await blobs.download(self._store.bucket, stored.pack.blob))
-        await self.check(generation)
         return Chunk(stored, None)
 
     async def write(self, seen: Stored, data: memoryview) -> bool:
@@ -74,19 +74,27 @@ class Chunks(Generic[H]):
         while not await self.write(await self.locate(generation, number), data):
             pass
 
-    async def publish(self, seen: Slot, header: H | None, own: str) -> None:
-        """Replace the header, unless another writer has meanwhile, and remove the chunks that no longer count."""
-        entry = msgspec.Raw(msgspec.json.encode(header)) if header else None
-        earlier = await self._shelf.contents()  # later chunks are of writers that will see this header
-        if not await self._store.commit_if_current(seen.replaced_by(entry, self._store.now())):
+    async def publish(self, seen: Slot, header: H, chunks: int) -> None:
+        """Make its last generation count, which has that many chunks, unless another writer has come between."""
+        own, present = header.generations[-1], await self._shelf.contents()
+        whole = sum(stored.key.id.startswith(own) for stored in present) == chunks
+        if not (whole and await self._replace_header(seen, header, present)):
             await self.discard(own)
             raise Conflict(f"{self._replaced}; nothing was changed")
-        kept = (_HEADER, *(header.generations if header else ()))
-        await self._shelf.remove([stored for stored in earlier if not stored.key.id.startswith(kept)])
+
+    async def _replace_header(self, seen: Slot, header: H | None, earlier: list[Stored]) -> bool:
+        """Of the `earlier` chunks, those that no longer count go. Later ones are of writers that will see this."""
+        entry = msgspec.Raw(msgspec.json.encode(header))
+        if replaced := await self._store.commit_if_current(seen.replaced_by(entry, self._store.now())):
+            kept = (_HEADER, *(header.generations if header else ()))
+            await self._shelf.remove([stored for stored in earlier if not stored.key.id.startswith(kept)])
+        return replaced
 
     async def discard(self, generation: str) -> None:
         await self._shelf.remove([s for s in await self._shelf.contents() if s.key.id.startswith(generation)])
 
     async def delete(self) -> None:
-        if (seen := (await self.header())[0]).entry:
-            await self.publish(seen, None, _HEADER + "-")
+        """A null header keeps writers from publishing until the chunks are gone."""
+        while not await self._replace_header((await self.header())[0], None, await self._shelf.contents()):
+            pass
+        await self._shelf.swap(_HEADER, lambda entry: None if bytes(entry or b"") == b"null" else entry)

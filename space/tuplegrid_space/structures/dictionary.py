@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tuplegrid_space.entry import encode
+from tuplegrid_space.entry import encode_exactly
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.keys import digest
 from tuplegrid_space.structures.shelf import Shelf
@@ -31,13 +31,15 @@ _decode = msgspec.json.Decoder(_Item).decode
 
 def id_of(key: Any) -> str:
     try:
-        return digest(msgspec.json.decode(msgspec.json.encode(key)))
+        plain = msgspec.json.decode(msgspec.json.encode(key))
+        hash(key)
     except (TypeError, ValueError, OverflowError):
         raise Invalid(f"a key is text, a number or a tuple of those, not {type(key).__name__}") from None
+    return digest(plain)
 
 
 def item_of(key: Any, value: Any) -> msgspec.Raw | None:
-    return None if value is MISSING else encode({"key": key, "value": value})
+    return None if value is MISSING else encode_exactly({"key": key, "value": value})
 
 
 def value_of(item: msgspec.Raw | None, default: Any = MISSING) -> Any:
@@ -45,7 +47,9 @@ def value_of(item: msgspec.Raw | None, default: Any = MISSING) -> Any:
 
 
 def _hashable(key: Any) -> Any:
-    return tuple(map(_hashable, key)) if isinstance(key, list) else key
+    if isinstance(key, dict):  # only a stage's state can have one
+        key = list(key.items())
+    return tuple(map(_hashable, key)) if isinstance(key, list | tuple) else key
 
 
 class AsyncDictionary:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 import io
 import itertools
+import math
 import os
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, cast
+from typing import IO, TYPE_CHECKING, Any, Self, cast
 
 from tuplegrid_space.errors import Conflict, Invalid
 from tuplegrid_space.keys import new_id
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from tuplegrid_space.sync import Space
 
 _CHUNK_BYTES = 4 * 2**20
-Mode = Literal["rb", "wb", "ab"]
 
 
 class _Contents(Header):
@@ -33,18 +33,27 @@ class DataStream:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._space, self.name)
 
-    def open(self, mode: Mode = "rb") -> BinaryIO:
+    def open(self, mode: str = "rb", encoding: str = "utf-8") -> IO[Any]:
         """What is written appears, whole, on close. An exception inside `with` discards it."""
-        if mode not in ("rb", "wb", "ab"):
+        if mode.removesuffix("b") not in ("r", "w", "a"):
             raise Invalid(
-                f"a DataStream's mode is 'rb', 'wb' or 'ab', not {mode!r}; for text, use io.TextIOWrapper"
+                f"a DataStream's mode is 'rb', 'wb' or 'ab', or for text 'r', 'w' or 'a', not {mode!r}"
             )
-        if mode == "rb":
-            return io.BufferedReader(_Reader(self))
-        return cast(BinaryIO, _Writer(self, append=mode == "ab"))
+        file: Any = io.BufferedReader(_Reader(self)) if "r" in mode else _Writer(self, append="a" in mode)
+        return cast(IO[Any], file if "b" in mode else _Text(file, encoding))
 
     def delete(self) -> None:
         self._space._run(self._chunks.delete())
+
+
+class _Text(io.TextIOWrapper):
+    def __exit__(self, *outcome: Any) -> None:
+        if not self.closed:
+            self.flush()
+            cast(IO[bytes], self.buffer).__exit__(*outcome)
+
+    def __del__(self) -> None:
+        """It leaves its buffer unclosed, for the reason given there."""
 
 
 class _Reader(io.RawIOBase):
@@ -81,7 +90,7 @@ class _Reader(io.RawIOBase):
         wanted = (self._generations[part], number)
         if not self._in_hand or self._in_hand[0] != wanted:
             if not (chunk := self._run(self._chunks.read(*wanted)).data):
-                raise Conflict("a part of the DataStream is missing")
+                raise Conflict("the DataStream has been replaced or deleted meanwhile")
             self._in_hand = wanted, chunk
         data = memoryview(self._in_hand[1])[start : start + len(buffer)]
         buffer[: len(data)] = data
@@ -93,6 +102,7 @@ class _Writer(io.BufferedIOBase):
     def __init__(self, stream: DataStream, append: bool) -> None:
         self._run, self._chunks = stream._space._run, stream._chunks
         self._generation, self._unsent, self._size = new_id(), bytearray(), 0
+        self._entered = False
         self._seen, before = self._run(self._chunks.header())
         self._before = before if before and append else _Contents([], [])
 
@@ -119,15 +129,21 @@ class _Writer(io.BufferedIOBase):
         del self._unsent[:_CHUNK_BYTES]
 
     def close(self) -> None:
-        if self.closed:
+        """Inside `with`, a wrapper may call this on its way out of an exception, so it is left to the exit."""
+        if self.closed or self._entered:
             return
         super().close()
         while self._unsent:
             self._send()
         contents = _Contents([*self._before.generations, self._generation], [*self._before.sizes, self._size])
-        self._run(self._chunks.publish(self._seen, contents, self._generation))
+        self._run(self._chunks.publish(self._seen, contents, math.ceil(self._size / _CHUNK_BYTES)))
+
+    def __enter__(self) -> Self:
+        self._entered = True
+        return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
+        self._entered = False
         if error_type and not self.closed:
             super().close()
             self._run(self._chunks.discard(self._generation))
