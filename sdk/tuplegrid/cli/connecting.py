@@ -41,8 +41,11 @@ SpaceName = Annotated[
 
 
 @contextmanager
-def server_url(server: str | None, state: Path | None) -> Iterator[str]:
-    """The server named; or else that of a local state folder, which is started if it is not running."""
+def server_url(server: str | None, state: Path | None, *, create: bool = False) -> Iterator[str]:
+    """The server named; or else that of a local state folder, which is started if it is not running.
+
+    With `create`, the folder may be new.
+    """
     if server and not state:
         with tunnel(server) if server.startswith(SCHEME) else nullcontext(server) as url:
             yield url
@@ -52,7 +55,7 @@ def server_url(server: str | None, state: Path | None) -> Iterator[str]:
         raise Invalid(
             f"there are several state folders here ({', '.join(map(str, found))}); choose one with --state"
         )
-    if not found or not (found[0] / "url").exists():
+    if not found or not (create or (found[0] / "url").exists()):
         raise Invalid(
             f"no server is named and no run has kept its state here; give --server or --state, or set {URL_VARIABLE}"
         )

@@ -1,17 +1,21 @@
-"""`status`, `top` and `delete-space`."""
+"""`status`, `top`, `delete-space`, `backup` and `restore`."""
 
 from __future__ import annotations
 
 import asyncio
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated
 
 import typer
 import uvloop
 from rich.console import Console
+from rich.filesize import decimal
 
 from tuplegrid.cli import display
 from tuplegrid.cli.connecting import Server, SpaceName, State, open_spaces, server_url
 from tuplegrid.cli.terminal import say, show_json
+from tuplegrid_space import backup
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.status import observe
 
@@ -89,3 +93,29 @@ def delete_space(
 
     with server_url(server, state) as url:
         uvloop.run(delete(url))
+
+
+@app.command("backup")
+def back_up(
+    name: Annotated[str, typer.Argument(metavar="SPACE")],
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    server: Server = None,
+    state: State = None,
+) -> None:
+    """Copy a space to a file, as it is at one moment. It may be in use."""
+    with server_url(server, state) as url:
+        say(f"saved {_describe(backup.back_up(url, name, file))}")
+
+
+@app.command()
+def restore(
+    file: Annotated[Path, typer.Argument(metavar="FILE")], server: Server = None, state: State = None
+) -> None:
+    """Bring a space back from a backup. No space of its name may exist."""
+    with server_url(server, state, create=True) as url:
+        say(f"restored {_describe(backup.restore(url, file))}")
+
+
+def _describe(summary: backup.Summary) -> str:
+    moment = datetime.fromtimestamp(summary.at, UTC)
+    return f"{summary.space} as of {moment:%Y-%m-%d %H:%M:%S} UTC ({decimal(summary.size)})"
