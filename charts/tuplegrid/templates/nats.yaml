@@ -25,6 +25,10 @@ cluster {
 {{- end }}
 
 {{- if not .Values.nats.external.urlSecret }}
+{{- /* A pod's revision label is the StatefulSet's name and 11 more, of 63. Past that, no pod is ever made. */}}
+{{- if gt (len .Release.Name) 47 }}
+{{- fail "the release's name must have at most 47 characters" }}
+{{- end }}
 {{- $nats := list . "nats" }}
 apiVersion: apps/v1
 kind: StatefulSet
