@@ -6,21 +6,25 @@ once the operator is gone; owner references do the cleaning up.
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
+from contextlib import suppress
 from typing import Any
 
 import kopf
 import msgspec
 import uvloop
 
-from tuplegrid_operator.cluster.api import Api
+from tuplegrid_operator.cluster.api import Api, ApiError, Picture
 from tuplegrid_operator.cluster.loop import Operator
 from tuplegrid_operator.cluster.manifests import PIPELINE_LABEL, Settings
 from tuplegrid_space.tasks import first_of
 from tuplegrid_worker.pipeline import GROUP, VERSION
 
 log = logging.getLogger("tuplegrid")
+
+_RELIST_SECONDS = 60.0
 
 
 def handlers(operator: Operator) -> kopf.OperatorRegistry:
@@ -49,8 +53,17 @@ def handlers(operator: Operator) -> kopf.OperatorRegistry:
     return registry
 
 
+async def relist(picture: Picture, api: Api, namespaces: list[str]) -> None:
+    while True:
+        await asyncio.sleep(_RELIST_SECONDS)
+        for namespace in namespaces:
+            with suppress(ApiError):
+                await picture.forget_vanished(api, namespace)
+
+
 async def serve(settings: Settings) -> None:
-    operator, options = Operator(settings, Api()), kopf.OperatorSettings()
+    api = Api()
+    operator, options = Operator(settings, api), kopf.OperatorSettings()
     options.scanning.disabled = True  # it would need rights across the cluster
     options.posting.enabled = False
     watching = kopf.operator(
@@ -60,7 +73,9 @@ async def serve(settings: Settings) -> None:
         namespaces=settings.watched,
         liveness_endpoint=os.environ.get("TUPLEGRID_LIVENESS"),
     )
-    await first_of(watching, operator.run(), operator.audit())
+    await first_of(
+        watching, operator.run(), operator.audit(), relist(operator.picture, api, settings.watched)
+    )
 
 
 if __name__ == "__main__":

@@ -79,6 +79,12 @@ class Api:
         options = client.V1DeleteOptions(preconditions=client.V1Preconditions(uid=uid))
         await self._deployments(self._objects.delete_namespaced_custom_object, namespace, name, body=options)
 
+    async def list_pods(self, namespace: str) -> list[Object]:
+        def fetch(**options: Any) -> Any:  # as plain JSON: the client's models are slow, and can refuse a pod
+            return self._core.list_namespaced_pod(namespace, _preload_content=False, **options).json()
+
+        return list((await self._call(fetch, label_selector=PIPELINE_LABEL))["items"])
+
     async def annotate_pod(self, namespace: str, name: str, annotations: dict[str, str]) -> None:
         patch = {"metadata": {"annotations": annotations}}
         await self._call(self._core.patch_namespaced_pod, name, namespace, patch, _content_type=_MERGE)
@@ -151,6 +157,17 @@ class Picture:
     def pods(self, namespace: str, pipeline: str, stage: str) -> list[Object]:
         """Except those that are terminating."""
         return list(self._pods.get((namespace, pipeline, stage), {}).values())
+
+    async def forget_vanished(self, api: Api, namespace: str) -> None:
+        """When a watch has to start afresh, kopf says nothing of what was deleted in the gap."""
+        deployments = list(self.deployments.values())
+        pods = [pod for named in self._pods.values() for pod in named.values()]
+        listed = [*await api.list_deployments(namespace), *await api.list_pods(namespace)]
+        present = {each["metadata"]["uid"] for each in listed}
+        for known, saw in ((deployments, self.saw_deployment), (pods, self.saw_pod)):
+            for each in known:
+                if each["metadata"]["namespace"] == namespace and each["metadata"]["uid"] not in present:
+                    saw(each, deleted=True)
 
 
 def owner_of(deployment: Object) -> str:
