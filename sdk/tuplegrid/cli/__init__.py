@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from tuplegrid.cli import dead, entries, pipelines, spaces
+from tuplegrid.cli.connecting import hide_credentials
 from tuplegrid.cli.terminal import LogHandler, say
 from tuplegrid.files.sink import OutputClosed
 from tuplegrid_space.errors import Invalid, TuplegridError
@@ -46,6 +47,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
+        hide_credentials()
         app(prog_name="tuplegrid")
     except TuplegridError as error:
         say(f"error: {error}")

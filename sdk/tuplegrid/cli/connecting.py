@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import re
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
@@ -38,6 +41,22 @@ SpaceName = Annotated[
         "--space", envvar="TUPLEGRID_SPACE", metavar="NAME", help="Needed if the server has several."
     ),
 ]
+
+
+_has_credentials = re.compile(r"(nats|tls|k8s)://.*@", re.DOTALL).match
+
+
+def hide_credentials() -> None:
+    """Every user can read a command line, so start again with the URL in the environment instead."""
+    arguments = sys.orig_argv
+    for start, argument in enumerate(arguments):
+        if argument.partition("=")[0] == "--server":
+            end = start + (1 if "=" in argument else 2)
+            if "@" in (url := "=".join(arguments[start:end]).partition("=")[2]):
+                rest = arguments[:start] + arguments[end:]
+                os.execve(sys.executable, rest, os.environ | {URL_VARIABLE: url})
+        elif _has_credentials(argument):  # any other complaint would quote it
+            raise Invalid(f"a server's URL goes after --server, or in {URL_VARIABLE}")
 
 
 @contextmanager

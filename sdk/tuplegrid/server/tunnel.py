@@ -8,8 +8,8 @@ import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
+from tuplegrid_space.address import Address
 from tuplegrid_space.errors import Invalid, Unavailable
 from tuplegrid_worker.tether import Tethered
 
@@ -20,7 +20,7 @@ SCHEME = "k8s://"
 def tunnel(address: str) -> Iterator[str]:
     """For k8s://NAMESPACE/RELEASE, yields a URL on loopback. The release is `tuplegrid` unless named."""
     if not (named := re.fullmatch(rf"{SCHEME}([a-z0-9][a-z0-9-]*)(?:/([a-z0-9][a-z0-9-]*)?)?", address)):
-        raise Invalid(f"name a cluster's tuplegrid as {SCHEME}NAMESPACE/RELEASE, not {address!r}")
+        raise Invalid(f"name a cluster's tuplegrid as {SCHEME}NAMESPACE/RELEASE")
     kubectl, release = ["kubectl", f"--namespace={named[1]}"], named[2] or "tuplegrid"
     try:
         command = [*kubectl, "get", "secret", f"{release}-client", "--output=jsonpath={.data.url}"]
@@ -31,7 +31,7 @@ def tunnel(address: str) -> Iterator[str]:
         raise Unavailable(f"{address} needs kubectl on PATH") from None
     except subprocess.CalledProcessError as error:
         raise Unavailable(f"cannot reach {address}: {error.stderr.strip()}") from None
-    if urlsplit(url).hostname != f"{release}-nats.{named[1]}.svc":
+    if Address.parse(url).servers != [f"nats://{release}-nats.{named[1]}.svc:4222"]:
         yield url  # the chart was given an external NATS
         return
     forward = _PortForward([*kubectl, "port-forward", f"service/{release}-nats"])
