@@ -16,6 +16,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -134,10 +135,14 @@ async def _copy_once(bucket: Bucket, latest: _Latest) -> tuple[dict[str, Any], i
         before, cursor = await bucket.info(), 0
         followed = start = before["state"]["last_seq"]
         while cursor < start and (records := await bucket.page(">", cursor)):
-            cursor = records[-1].seq
-            if bucket.link.clustered:  # a replica may still have what was removed before the start
-                records = await asyncio.gather(*(bucket.last(record.key) for record in records))
-            latest.add(record for record in records if record.seq)
+            bounds = [cursor, *(record.seq for record in records)]
+            cursor = bounds[-1]
+            if (
+                bucket.link.clustered
+            ):  # a replica can be behind or ahead, so its page only shows where to look
+                await asyncio.gather(*(_add_from_leader(bucket, *span, latest) for span in pairwise(bounds)))
+            else:
+                latest.add(records)
             while not stored.empty():
                 followed = await _follow(stored, followed, latest)
         end = await bucket.last(">")  # a read never sees half a batch
@@ -146,6 +151,12 @@ async def _copy_once(bucket: Bucket, latest: _Latest) -> tuple[dict[str, Any], i
     if (await bucket.info())["created"] != before["created"]:
         raise _Missed
     return before["config"], followed
+
+
+async def _add_from_leader(bucket: Bucket, after: int, through: int, latest: _Latest) -> None:
+    while after < through and (record := await bucket.next(">", after)):
+        latest.add([record])
+        after = record.seq
 
 
 async def _follow(stored: asyncio.Queue[Record], followed: int, latest: _Latest) -> int:
