@@ -122,7 +122,8 @@ def test_a_run_shows_none(shell, url, option):
     for process in [run, *run.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
             shown += process.cmdline()
-    shown += [shell(command, TUPLEGRID_URL=url).stdout for command in ("status --json", "dead list")]
+    for command in ("status --json", "dead list"):
+        shown.append(shell(f"{command} --space test", TUPLEGRID_URL=url).stdout)
     shown += [file.read_text() for file in state.iterdir() if file.is_file() and file.stat().st_mode & 0o044]
     for secret in (urlsplit(url).password, (state / "token").read_text().strip()):
         assert secret not in "".join(shown)
