@@ -17,6 +17,7 @@ from tuplegrid import Invalid, Space, Template, Unavailable
 from tuplegrid.server.binary import find_server
 from tuplegrid_space import backup
 from tuplegrid_space.backup import back_up, restore
+from tuplegrid_space.blobs import PENDING
 from tuplegrid_space.bucket import Bucket
 from tuplegrid_worker.tether import Tethered
 
@@ -74,6 +75,11 @@ def messages(space):
 
 def delete(space):
     space._run(store_of(space).bucket.destroy())
+
+
+def is_being_uploaded(space, key):
+    """Such a blob is left to the sweeper."""
+    return space._run(store_of(space).bucket.last(f"{key.rpartition('.')[0]}.ref")).data == PENDING
 
 
 def noise(size):
@@ -155,7 +161,7 @@ def test_entries_that_move_during_a_backup_are_in_it_once(request, server, file,
     with Space.connect("moving", url) as space:
         until(lambda: sum(space._run(store_of(space).census()).cells.values()) == 200)
         assert sorted(space.take(Template.of("N"), timeout=60)["n"] for _ in range(200)) == list(range(200))
-        until(lambda: not leftovers(space))
+        until(lambda: all(is_being_uploaded(space, key) for key in leftovers(space)))
 
 
 def test_a_backup_that_misses_a_commit_writes_nothing(url, space, file, monkeypatch):

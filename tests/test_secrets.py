@@ -158,6 +158,8 @@ async def test_a_pipelines_status_and_events_show_none(host, password, monkeypat
     monkeypatch.setenv("TUPLEGRID_URL", f"nats://user:{password}@{host}")
     body = document([{"handler": "same"}])
     body["metadata"] |= {"namespace": "here", "uid": "1", "generation": 1}
-    await Reconciler(Settings("here", ["here"], "image", "client"), Api(), Picture(), body).step()
+    await Reconciler(
+        Settings("here", ["here"], "image", "client"), Api(), Picture(), body, lambda *_: None
+    ).step()
     assert "SpaceUnreachable" in repr(shown)
     assert SECRET not in repr(shown) + caplog.text
