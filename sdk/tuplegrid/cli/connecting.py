@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import re
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
@@ -40,9 +43,28 @@ SpaceName = Annotated[
 ]
 
 
+_has_credentials = re.compile(r"(nats|tls|k8s)://.*@", re.DOTALL).match
+
+
+def hide_credentials() -> None:
+    """Every user can read a command line, so start again with the URL in the environment instead."""
+    arguments = sys.orig_argv
+    for start, argument in enumerate(arguments):
+        if argument.partition("=")[0] == "--server":
+            end = start + (1 if "=" in argument else 2)
+            if "@" in (url := "=".join(arguments[start:end]).partition("=")[2]):
+                rest = arguments[:start] + arguments[end:]
+                os.execve(sys.executable, rest, os.environ | {URL_VARIABLE: url})
+        elif _has_credentials(argument):  # any other complaint would quote it
+            raise Invalid(f"a server's URL goes after --server, or in {URL_VARIABLE}")
+
+
 @contextmanager
-def server_url(server: str | None, state: Path | None) -> Iterator[str]:
-    """The server named; or else that of a local state folder, which is started if it is not running."""
+def server_url(server: str | None, state: Path | None, *, create: bool = False) -> Iterator[str]:
+    """The server named; or else that of a local state folder, which is started if it is not running.
+
+    With `create`, the folder may be new.
+    """
     if server and not state:
         with tunnel(server) if server.startswith(SCHEME) else nullcontext(server) as url:
             yield url
@@ -52,7 +74,7 @@ def server_url(server: str | None, state: Path | None) -> Iterator[str]:
         raise Invalid(
             f"there are several state folders here ({', '.join(map(str, found))}); choose one with --state"
         )
-    if not found or not (found[0] / "url").exists():
+    if not found or not (create or (found[0] / "url").exists()):
         raise Invalid(
             f"no server is named and no run has kept its state here; give --server or --state, or set {URL_VARIABLE}"
         )
