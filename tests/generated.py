@@ -76,7 +76,7 @@ folder under `./.tuplegrid`, or `--state DIR`. `--space NAME` chooses among seve
 
 | Variable | Meaning |
 |---|---|
-| `TUPLEGRID_URL` | `nats://user:password@host:4222` or `tls://...`, with more servers after commas. Options: `?ca=FILE`, `cert`, `key`, `creds`, and `replicas` for new spaces (3 on a cluster). Commands also take `k8s://NAMESPACE/RELEASE`. Other users can see a URL on a command line, but not this. |
+| `TUPLEGRID_URL` | `nats://user:password@host:4222` or `tls://...`, with more servers after commas. Options: `?ca=FILE`, `cert`, `key`, `creds`, and `replicas` for new spaces (3 on a cluster). Commands also take `k8s://NAMESPACE/RELEASE`. Other users can see a URL on a command line until the command has started, but never this. |
 | `TUPLEGRID_SPACE` | As `--space`. |
 | `TUPLEGRID_TOKEN` | The HTTP API's token. |
 | `TUPLEGRID_NATS_SERVER` | The nats-server to embed, 2.15.1 or later. Otherwise the one on PATH is used if new enough, or one is fetched into the user's cache: Debian's build on Debian, and elsewhere the NATS project's release, checked against its checksums. |

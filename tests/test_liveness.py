@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from tuplegrid_operator.cluster import loop
-from tuplegrid_operator.cluster.manifests import Settings
+from tuplegrid_operator.cluster.api import Picture
+from tuplegrid_operator.cluster.manifests import PIPELINE_LABEL, Settings
 
 PIPELINE = {"metadata": {"uid": "1", "generation": 1}}
 
@@ -48,3 +49,26 @@ async def test_it_fails_when_the_watch_or_the_loop_has_stalled(monkeypatch, stal
             operator.check_alive()
     else:
         assert operator.check_alive() is None
+
+
+async def test_what_vanished_between_two_watches_is_forgotten():
+    def named(name, namespace="here"):
+        return {
+            "metadata": {"name": name, "uid": name, "namespace": namespace, "labels": {PIPELINE_LABEL: "p"}}
+        }
+
+    class Listing:
+        async def list_deployments(self, _):
+            picture.saw_deployment(named("new"))
+            return [named("kept")]
+
+        async def list_pods(self, _):
+            return [named("kept")]
+
+    picture = Picture()
+    for each in (named("kept"), named("gone"), named("other", "elsewhere")):
+        picture.saw_deployment(each)
+        picture.saw_pod(each)
+    await picture.forget_vanished(Listing(), "here")
+    assert {name for _, name in picture.deployments} == {"kept", "new", "other"}
+    assert [pod["metadata"]["name"] for pod in picture.pods("here", "p", "")] == ["kept"]
