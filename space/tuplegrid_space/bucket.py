@@ -23,6 +23,7 @@ BATCH_MESSAGES = 1000
 SPACE_NAME = "[A-Za-z0-9][A-Za-z0-9_-]{0,127}"
 NEW_HEADER = "Tuplegrid-New"
 _NO_MESSAGE, _NO_STREAM, _STREAM_EXISTS = 10037, 10059, 10058
+_DEPOSED_SECONDS = 25.0  # a leader that is cut off steps down within 20
 
 
 class Record(NamedTuple):
@@ -86,6 +87,8 @@ class Bucket:
         self.prefix = f"$KV.{self.stream.removeprefix('KV_')}."
         self.seen = 0
         """The highest sequence number known to be committed."""
+        self.config: dict[str, Any] = {}
+        self._trusted_connection = 0
         self._echo = f"tuplegrid.{space}."
         self._clock_offset = time.time() - time.monotonic()
 
@@ -130,22 +133,39 @@ class Bucket:
         """The stream's state. Asking also sets the clock."""
         info: dict[str, Any] = await self.link.api(f"STREAM.INFO.{self.stream}")
         self._clock_offset = datetime.fromisoformat(info["ts"]).timestamp() - time.monotonic()
-        self.seen = max(self.seen, info["state"]["last_seq"])
+        self.seen, self.config = max(self.seen, info["state"]["last_seq"]), info["config"]
         return info
 
     async def destroy(self) -> None:
         await self.link.api(f"STREAM.DELETE.{self.stream}")
 
-    async def last(self, key: str) -> Record:
-        """From the leader, so never older than a finished commit. A missing key is a marker at sequence 0."""
-        return await self._ask_leader({"last_by_subj": self.prefix + key}) or Record(key, 0, b"")
+    async def last(self, key: str, since: int = 0) -> Record:
+        """From the leader, so never older than a finished commit. A missing key is a marker at sequence 0.
+
+        `since` is where some replica showed the key. A follower can store a message before the leader does.
+        """
+        maybe_behind = self.seen < since
+        record = await self._ask_leader({"last_by_subj": self.prefix + key}) or Record(key, 0, b"")
+        if maybe_behind and record.seq < since and self.link.clustered:
+            await self._await_leader(since)
+            return await self.last(key)
+        return record
 
     async def next(self, pattern: str, after: int) -> Record | None:
         return await self._ask_leader({"next_by_subj": self.prefix + pattern, "seq": after + 1})
 
     async def _ask_leader(self, query: dict[str, Any]) -> Record | None:
+        subject, data = f"$JS.API.STREAM.MSG.GET.{self.stream}", msgspec.json.encode(query)
+
+        async def ask() -> Any:
+            # A new connection may be to a server that is cut off, and does not know yet that it is deposed.
+            while (connection := self.link.connection) != self._trusted_connection and self.link.clustered:
+                await self._await_leader(self.seen)
+                self._trusted_connection = connection
+            return await self.link.request_json(subject, data)
+
         try:
-            message = (await self.link.api(f"STREAM.MSG.GET.{self.stream}", query))["message"]
+            message = (await self.link.persist(ask))["message"]
         except Refused as error:
             if error.code == _NO_MESSAGE:
                 return None
@@ -155,6 +175,14 @@ class Bucket:
         self.seen = max(self.seen, message["seq"])
         data = base64.b64decode(message.get("data", ""))
         return Record(message["subject"].removeprefix(self.prefix), message["seq"], data)
+
+    async def _await_leader(self, seq: int) -> None:
+        """Until it has stored this much. If it stays behind, then the stream has been made anew."""
+        started = time.monotonic()
+        while (await self.info())["state"]["last_seq"] < seq:
+            if (waited := time.monotonic() - started) > _DEPOSED_SECONDS:
+                return
+            await asyncio.sleep(min(0.002 + waited / 4, 0.5))
 
     async def page(self, pattern: str, after: int, limit: int = 1000) -> list[Record]:
         """The next matching messages, oldest first. Only the leader may say that there are none."""

@@ -7,6 +7,7 @@ The receipt is sequence-checked, so after a lost reply it tells whether the batc
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import random
 from collections import deque
@@ -21,6 +22,8 @@ from tuplegrid_space.errors import Conflict, Full, OutcomeUnknown, TuplegridErro
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.link import NoReply, Refused
 from tuplegrid_space.tasks import wait_for
+
+log = logging.getLogger("tuplegrid")
 
 BATCH_BYTES = 8 * 2**20
 _HEARTBEAT = LEASE / 5
@@ -64,9 +67,19 @@ class Committer:
     ) -> int:
         """Returns the sequence number of the first write.
 
-        `if_abandoned` is called if the commit succeeds after its caller has stopped waiting.
+        `if_abandoned` is called if the commit succeeds after its caller has stopped waiting. A client
+        that waits for a lost server for ever, as a worker does, also waits for room in a full one.
         """
-        member = _Member(writes, counts, tallies, if_abandoned)
+        while True:
+            try:
+                return await self._join_batch(_Member(writes, counts, tallies, if_abandoned))
+            except Full as error:
+                if self._bucket.link.patience < math.inf:
+                    raise
+                log.warning("%s; trying again", error)
+                await asyncio.sleep(_HEARTBEAT)
+
+    async def _join_batch(self, member: _Member) -> int:
         self._waiting.append(member)
         self._wanted.set()
         link = self._bucket.link
@@ -80,8 +93,8 @@ class Committer:
                 ) from None
             raise Unavailable(f"cannot reach the space at {link.address}; nothing was changed") from None
         except asyncio.CancelledError:
-            if if_abandoned and not member.done.cancelled() and not member.done.exception():
-                if_abandoned()
+            if member.if_abandoned and not member.done.cancelled() and not member.done.exception():
+                member.if_abandoned()
             raise
 
     @property
@@ -172,7 +185,7 @@ class Committer:
                 return 0
             except Refused:
                 record = await self._bucket.last(self._key)
-            if record.seq == self._seq:
+            if record.seq == self._seq or 0 < record.seq < self._seq:
                 raise NoReply("the batch is still on its way")
             if record.data and read_receipt(record).commit == receipt.commit:
                 return record.seq

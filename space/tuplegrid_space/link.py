@@ -29,6 +29,7 @@ log = logging.getLogger("tuplegrid")
 
 OLDEST_SERVER = (2, 15, 1)
 REQUEST_TIMEOUT = 3.0
+_ELECTION_SECONDS = 10.0
 
 
 def too_old(version: str) -> str | None:
@@ -62,6 +63,7 @@ class Link:
         self.troubled_at = -math.inf
         self.on_reconnect: list[Callable[[], object]] = []
         self._client = Client()
+        self._connected_at = -math.inf
         self._inbox = self._client.new_inbox()
         self._tokens = itertools.count()
         self._awaited: dict[str, tuple[asyncio.Future[list[Msg]], list[Msg], Callable[[Msg], bool]]] = {}
@@ -104,6 +106,11 @@ class Link:
         return self._client.is_connected
 
     @property
+    def connection(self) -> int:
+        """How many there were before this one."""
+        return self._client.stats["reconnects"]
+
+    @property
     def clustered(self) -> bool:
         return bool(self._client._server_info.get("cluster"))
 
@@ -133,7 +140,7 @@ class Link:
                 future.set_exception(NoReply("the connection was lost"))
 
     async def _on_reconnect(self) -> None:
-        self.troubled_at = time.monotonic()
+        self.troubled_at = self._connected_at = time.monotonic()
         self._bound_stalled_writes()
         for callback in list(self.on_reconnect):
             callback()
@@ -197,6 +204,8 @@ class Link:
                 waited = self.troubled_at - started
                 if waited > (self.patience if patience is None else patience):
                     raise NoReply(f"cannot reach the space at {self.address}: {error}") from None
+                if self.clustered and self.troubled_at - max(started, self._connected_at) > _ELECTION_SECONDS:
+                    await self._client.force_reconnect()  # this server may be cut off from the others
                 await asyncio.sleep(min(0.02 + waited / 4, 0.5))
 
     async def api(self, name: str, body: object = None) -> Any:

@@ -14,6 +14,7 @@ import msgspec
 from tuplegrid_space import blobs, limits, manifest
 from tuplegrid_space.address import Address
 from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket, Record, Write
+from tuplegrid_space.capacity import Capacity
 from tuplegrid_space.catalog import FORMAT, Catalog
 from tuplegrid_space.census import Census, take_census
 from tuplegrid_space.change import Change, to_counts, to_writes
@@ -41,6 +42,7 @@ class Store:
         """How many new entries this client has written to each queue."""
         self.swept: tuple[str, ...] = ()
         """Key prefixes whose markers this client erases in bulk, and so not one by one."""
+        self._capacity = Capacity(self.bucket)
         self._catalog_seq = 0
         self._releasing_reads = asyncio.Lock()
         self._services = AsyncExitStack()
@@ -136,12 +138,13 @@ class Store:
         return await take_census(self.bucket, exact=exact)
 
     async def commit(self, change: Change, if_abandoned: Callable[[], object] | None = None) -> list[Stored]:
-        """Make the change, or raise Conflict. Returns its puts and then its drafts, as stored."""
+        """Make the change, or raise Conflict or Full. Returns its puts and then its drafts, as stored."""
         if change.reads:
             return await self._commit_with_reads(change, if_abandoned)
         drafted = await self.file(change.drafts) if change.drafts else []
         change = Change(change.takes, change.puts + drafted, [], list(change.notes), change.tallies)
         new = [put for put in change.puts if put.new]
+        await self._capacity.admit(change)
         await self._move_out_large_entries(change)
         writes = to_writes(change)
         oversized = len(writes) >= BATCH_MESSAGES or sum(len(write.data) for write in writes) > BATCH_BYTES
@@ -289,7 +292,7 @@ class Store:
 
     async def confirm(self, stored: Stored) -> bool:
         """Whether a pack is still current. A server crash can leave a replaced one behind, which this erases."""
-        latest = await self.bucket.last(str(stored.key))
+        latest = await self.bucket.last(str(stored.key), since=stored.seq)
         if latest.seq > stored.seq:
             await self.bucket.purge(latest.key, latest.seq - bool(latest.data))
         return latest.seq == stored.seq

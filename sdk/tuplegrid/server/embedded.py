@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import logging
+import os
+import shutil
 import subprocess
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -21,9 +24,17 @@ log = logging.getLogger("tuplegrid")
 _ANY_PORT = -1
 
 
+def _room_in(folder: Path) -> int:
+    """The server's own default leaves out what is stored already, so a restart could find it overfull."""
+    stored = sum(block.stat().st_size for block in folder.rglob("*.blk"))
+    return stored + shutil.disk_usage(folder).free * 3 // 4
+
+
 class EmbeddedServer:
-    def __init__(self, state: StateFolder) -> None:
+    def __init__(self, state: StateFolder, capacity: int | None = None) -> None:
+        """`capacity` is in bytes. By default it is what the store holds, and most of the free disk."""
         self._state = state
+        self._capacity = capacity
         self._closing = False
         self._changing = threading.Lock()
 
@@ -52,12 +63,25 @@ class EmbeddedServer:
 
     def _start(self, port: int) -> None:
         folder = self._state.path
+        capacity = self._capacity or _room_in(folder)
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         config = {
             "host": "127.0.0.1",
             "port": port,
             "ports_file_dir": ".",
-            "authorization": {"user": "tuplegrid", "password": self._password},
-            "jetstream": {"store_dir": ".", "sync_interval": "always"},
+            "jetstream": {
+                "store_dir": ".",
+                "sync_interval": "always",
+                "max_file": 2 * capacity,
+                "max_mem": memory,
+            },
+            # Clients can see an account's limits, and keep clear of them. The server's own lie beyond.
+            "accounts": {
+                "tuplegrid": {
+                    "users": [{"user": "tuplegrid", "password": self._password}],
+                    "jetstream": {"max_file": capacity, "max_mem": memory // 2},
+                }
+            },
         }
         self._state.write("nats.conf", json.dumps(config, indent=2))
         for stale in folder.glob("*.ports"):

@@ -1,0 +1,72 @@
+"""Commits and reads against the server's limits, and against replicas that disagree for a moment."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+from handlers import Doc
+from tuplegrid import AsyncSpace
+from tuplegrid_space.keys import Key, new_id
+from tuplegrid_space.link import Link, Refused
+
+TOO_MANY_BATCHES = 10210
+
+
+async def test_60_clients_commit_at_once_though_the_server_allows_50_open_batches(url, monkeypatch):
+    name, request_json = new_id(), Link.request_json
+    all_open, refusals = asyncio.Barrier(60), []
+
+    async def end_batch_once_all_are_open(link, subject, data, headers=None):
+        if "Nats-Batch-Commit" in (headers or {}) and link not in waited:
+            waited.add(link)
+            await link._client.flush()
+            await all_open.wait()
+        try:
+            return await request_json(link, subject, data, headers)
+        except Refused as error:
+            refusals.append(error.code)
+            raise
+
+    async with AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(AsyncSpace.connect(name, url)) for _ in range(60)]
+        await clients[0].write(Doc(n=-1))
+        waited = set()
+        monkeypatch.setattr(Link, "request_json", end_batch_once_all_are_open)
+        await asyncio.gather(*(client.write(Doc(n=n)) for n, client in enumerate(clients)))
+        assert len([code for code in refusals if code in (10176, TOO_MANY_BATCHES)]) >= 10
+        assert sorted([doc.n async for doc in clients[0].contents(Doc)]) == list(range(-1, 60))
+        assert await clients[0].count(Doc) == 61
+
+
+def lag_behind(monkeypatch, looks):
+    """Until it has been asked for its state so often, the leader answers as if its stream were empty."""
+    request_json = Link.request_json
+
+    async def answer(link, subject, data, headers=None):
+        nonlocal looks
+        reply = await request_json(link, subject, data, headers)
+        if looks and ".STREAM.MSG.GET." in subject:
+            raise Refused({"err_code": 10037})
+        if looks and ".STREAM.INFO." in subject:
+            looks -= 1
+            reply["state"]["last_seq"] = 0
+        return reply
+
+    monkeypatch.setattr(Link, "clustered", True)
+    monkeypatch.setattr(Link, "request_json", answer)
+
+
+async def test_a_pack_that_a_follower_has_before_the_leader_is_not_taken_for_gone(url, monkeypatch):
+    async with AsyncSpace.connect(new_id(), url) as reader, AsyncSpace.connect(reader.name, url) as writer:
+        await writer.write(Doc(n=1))
+        packs = await anext(reader.store.scan(Key()))
+        reader.store.bucket.seen = 0
+        lag_behind(monkeypatch, looks=2)
+        assert await reader.store.current(packs) == packs
+
+
+async def test_a_client_that_reconnects_to_a_deposed_leader_does_not_believe_it(url, monkeypatch):
+    async with AsyncSpace.connect(new_id(), url) as space:
+        await space.write(Doc(n=1))
+        lag_behind(monkeypatch, looks=2)
+        monkeypatch.setattr(Link, "connection", 1)
+        assert await space.store.bucket.next(str(Key()), after=0)
