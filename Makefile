@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 BUILD ?= docker build
 
-.PHONY: demo test lint test-tools test-cluster images kind bench generate
+.PHONY: demo test lint chaos test-tools test-cluster images kind bench generate
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,10 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest --quiet --numprocesses 4
+
+# Needs Linux with ip, nft and unshare. For the options, see docs/faults.md or pass ARGS=--help.
+chaos: .venv/installed
+	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
 # Needs prometheus, promtool and chromium on PATH.
 test-tools: .venv/installed

@@ -1,0 +1,1 @@
+"""Three servers under load and faults, and a checker of what happened. See docs/faults.md."""

@@ -1,0 +1,15 @@
+"""Python imports this as each process of a run starts, so the product needs no switches for these."""
+
+import os
+import time
+
+if offset := float(os.environ.get("CHAOS_CLOCK_OFFSET", 0)):
+    true_time = time.time
+    time.time = lambda: true_time() + offset
+    time.time_ns = lambda: int(time.time() * 1e9)
+
+if os.environ.get("CHAOS_UNCHECKED"):
+    from tuplegrid_space.bucket import Write
+
+    checked = Write.headers
+    Write.headers = lambda write: checked(write._replace(expect=None) if write.key[:2] == "e." else write)
