@@ -7,11 +7,10 @@ The receipt is sequence-checked, so after a lost reply it tells whether the batc
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -21,9 +20,7 @@ from tuplegrid_space.census import FOLDED, LEASE, Receipt, Report, Tallies, read
 from tuplegrid_space.errors import Conflict, Full, OutcomeUnknown, TuplegridError, Unavailable
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.link import NoReply, Refused
-from tuplegrid_space.tasks import wait_for
-
-log = logging.getLogger("tuplegrid")
+from tuplegrid_space.tasks import wait_for, when_there_is_room
 
 BATCH_BYTES = 8 * 2**20
 _HEARTBEAT = LEASE / 5
@@ -70,14 +67,11 @@ class Committer:
         `if_abandoned` is called if the commit succeeds after its caller has stopped waiting. A client
         that waits for a lost server for ever, as a worker does, also waits for room in a full one.
         """
-        while True:
-            try:
-                return await self._join_batch(_Member(writes, counts, tallies, if_abandoned))
-            except Full as error:
-                if self._bucket.link.patience < math.inf:
-                    raise
-                log.warning("%s; trying again", error)
-                await asyncio.sleep(_HEARTBEAT)
+
+        def attempt() -> Awaitable[int]:
+            return self._join_batch(_Member(writes, counts, tallies, if_abandoned))
+
+        return await (when_there_is_room(attempt) if self._bucket.link.patience == math.inf else attempt())
 
     async def _join_batch(self, member: _Member) -> int:
         self._waiting.append(member)

@@ -1,10 +1,16 @@
-"""Two ways of waiting that asyncio lacks."""
+"""Ways of waiting that asyncio lacks."""
 
 import asyncio
+import logging
 import math
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+from tuplegrid_space.errors import Full
+
+T = TypeVar("T")
+log = logging.getLogger("tuplegrid")
 
 
 async def wait_for(event: asyncio.Event, timeout: float | None) -> bool:
@@ -25,3 +31,12 @@ async def first_of(*runners: Coroutine[Any, Any, object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+async def when_there_is_room(commit: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        try:
+            return await commit()
+        except Full as error:
+            log.warning("%s; trying again", error)
+            await asyncio.sleep(2)

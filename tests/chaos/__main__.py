@@ -23,6 +23,7 @@ def parse_options():
     parser.add_argument("--minutes", type=float, default=0.5)
     parser.add_argument("--only", default="", help="a regular expression for the names of the faults")
     parser.add_argument("--unchecked", action="store_true", help="remove the sequence check; it must show")
+    parser.add_argument("--keep", action="store_true", help="keep the history and logs of a run that passes")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -69,7 +70,8 @@ def main():
         sys.exit(1)
     elif verdict.acknowledged.total() < options.entries:
         sys.exit(f"the run did not reach {options.entries:,} entries")
-    shutil.rmtree(folder)
+    if not options.keep:
+        shutil.rmtree(folder)
 
 
 main()

@@ -82,9 +82,10 @@ def _of_all_servers(harm):
 def _fill_store(grid, _):
     """Another space on the same servers grows until it is refused."""
     with Space.connect("ballast", grid.url) as ballast:
-        with suppress(Full):
-            while True:
-                ballast.write_many([{"fill": "x" * 400_000}] * 4, kind="Ballast")
+        for size in (400_000, 10_000):
+            with suppress(Full):
+                while True:
+                    ballast.write_many([{"fill": "x" * size}] * 4, kind="Ballast")
         yield EVERYONE
         while ballast.take_many(Template.of("Ballast"), limit=16):
             pass
