@@ -8,6 +8,7 @@ from chaos.history import (
     Attempted,
     Audited,
     Concluded,
+    Counted,
     Crashed,
     Fault,
     Finished,
@@ -31,6 +32,11 @@ def job(*readings, workload="ordered", accepted=SIZE, certain=True, read_at=1, f
         yield Read(reading=str(number), results=results, at=read_at, **common)
     if finished:
         yield Finished(at=read_at, **common)
+
+
+def states(counts, last):
+    yield from job([Result(n, n, count=count) for n, count in enumerate(counts)], workload="state")
+    yield Counted(workload="state", counts=dict.fromkeys(range(KEYS), last))
 
 
 def transfers(*outcomes, version, extra=0):
@@ -63,6 +69,15 @@ def fault(began, repaired, workload="*"):
         ([*job(RESULTS, read_at=30), fault(1, 16)], None),
         ([*job(RESULTS, read_at=30), fault(1, 14)], "slow"),
         ([*job(RESULTS, read_at=30), fault(1, 16, "large")], "slow"),
+        (job([Result(n, n % KEYS, count=SIZE) for n in range(SIZE)], workload="gather"), None),
+        (
+            job([Result(n, n % KEYS, count=KEYS) for n in range(SIZE)], workload="gather"),
+            "not gathered as one",
+        ),
+        (job([Result(n, n, count=SIZE) for n in range(SIZE)], workload="gather"), "not gathered as one"),
+        (states([1] * KEYS + [2] * KEYS, last=2), None),
+        (states([1] * KEYS + [2] * KEYS, last=3), "miscounted"),
+        (states([1] * SIZE, last=2), "miscounted"),
         (transfers(True, False, version=1), None),
         (transfers(None, version=1), None),
         (transfers(True, version=0), "lost"),

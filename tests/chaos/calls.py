@@ -6,7 +6,8 @@ from concurrent.futures import as_completed
 from chaos import stages
 from chaos.history import Abandoned, Accepted, Finished, Offered, Read, Result
 from chaos.workloads import SPACE, WORKLOADS
-from tuplegrid import Full, GridExecutor, Space, master
+from tuplegrid import Full, GridExecutor, Space
+from tuplegrid_space.compute import master
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.tasks import wait_for
 

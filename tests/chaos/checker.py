@@ -8,7 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from chaos import history as events
-from chaos.workloads import ACCOUNTS, KEYS, OPENING_BALANCE, WORKLOADS
+from chaos.workloads import ACCOUNTS, GATHER, KEYS, OPENING_BALANCE, WORKLOADS
 
 RESUME_SECONDS = 15.0
 _SOAK_SECONDS, _MOST_GROWTH = 600, 1.25
@@ -46,6 +46,8 @@ def check(history):
     verdict.acknowledged.update(each.workload for each in committed)
     for audit in by_type[events.Audited]:
         verdict.violations += _check_transfers(by_type[events.Attempted], by_type[events.Concluded], audit)
+    for counted in by_type[events.Counted]:
+        verdict.violations += _check_states(by_type[events.Read], counted)
 
     progress = [*by_type[events.Read], *committed]
     for workload, what, moments in _timelines(jobs, progress, by_type[events.Loaded]):
@@ -127,6 +129,25 @@ def _check_job(job):
     if workload.ordered:
         early = (n for (n, _), stamp in stamps.items() if stamp < stamps.get((n - KEYS, 0), 0))
         yield from violations("misordered", early)
+    if name == GATHER:
+        results = [result for read in job.reads for result in read.results]
+        calls = {result.n % KEYS: result.stamp for result in results}
+        apart = (n for n, stamp, _, count in results if count != len(stamps) or stamp != calls[n % KEYS])
+        yield from violations("not gathered as one", apart)
+
+
+def _check_states(reads, counted):
+    """Each entry adds one to its key's count, so the results must show every count once."""
+    shown = defaultdict(dict)
+    for read in reads:
+        for result in read.results if read.workload == counted.workload else ():
+            shown[result.n % KEYS][read.job, result.n] = result.count
+    for key in range(KEYS):
+        counts, last = sorted(shown[key].values()), counted.counts.get(key, 0)
+        if counts != list(range(1, last + 1)):
+            yield Violation(
+                "miscounted", counted.workload, f"key {key}: {len(counts)} results, and a count of {last}"
+            )
 
 
 def _check_transfers(attempts, conclusions, audit):

@@ -39,7 +39,7 @@ class Result(NamedTuple):
     part: int = 0
     """Which of its entry's outputs this is."""
     count: int = 0
-    """How many entries its key's state had counted."""
+    """How many entries its key's state had counted, or its job's gather stage was given."""
 
 
 class Read(Event):

@@ -70,6 +70,7 @@ class Jobs:
         while True:
             job, reading = self._space.job(id), new_id()
             with suppress(Unavailable):
+                await job.seal()
                 while await job.fetch(None):
                     entries = iter(lambda job=job: job.read_on(dict), None)
                     results = [

@@ -3,7 +3,7 @@
 import json
 import time
 
-_SMALLEST_JOB, _LARGEST_JOB = 250, 20_000
+_SMALLEST_JOB, _LARGEST_JOB = 250, 10_000
 
 
 class Quota:

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from chaos.faults import KINDS, plan
 from chaos.grid import Grid
-from chaos.history import Audited, Fault, LeftOver, Loaded, Recorder
+from chaos.history import Audited, Counted, Fault, LeftOver, Loaded, Recorder
 from chaos.quota import Quota
 from chaos.transfers import Account
-from chaos.workloads import ACCOUNTS, OPENING_BALANCE, TRANSFERS
+from chaos.workloads import ACCOUNTS, OPENING_BALANCE, STATE, TRANSFERS
 from support import all_keys, store_of, until
 
 _DRAIN_SECONDS, _CLEAR_UP_SECONDS = 60, 75
@@ -62,6 +62,9 @@ def _audit(space, record):
     while account := space.take_if_exists(Account, timeout=_DRAIN_SECONDS):
         accounts.append((account.number, account.version, account.balance))
     record(Audited, workload=TRANSFERS, accounts=accounts)
+    states = space.dictionary(f"{STATE}/s0")
+    record(Counted, workload=STATE, counts={key: state["count"] for key, state in states.items()})
+    states.clear()
 
 
 def _left_over(space):

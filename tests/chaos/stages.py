@@ -1,6 +1,9 @@
 """The handlers. Each output says which call made it."""
 
 import time
+from collections.abc import Iterator
+
+from tuplegrid import Context
 
 PARTS = 8
 
@@ -23,6 +26,21 @@ def linger(entry):
 
 def spread(entry):
     return [entry | {"part": part} for part in range(PARTS)]
+
+
+def count(entry, context: Context):
+    context.state["count"] = context.state.get("count", 0) + 1
+    return stamp(entry | context.state)
+
+
+def count_all(entries: Iterator[dict]):
+    gathered = list(entries)
+    return [entry | {"count": len(gathered)} for entry in gathered]
+
+
+def stamp_all(entries: Iterator[dict]):
+    now = time.monotonic_ns()
+    return [entry | {"stamp": now} for entry in entries]
 
 
 def call(n):
