@@ -7,7 +7,7 @@ import base64
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ BATCH_MESSAGES = 1000
 SPACE_NAME = "[A-Za-z0-9][A-Za-z0-9_-]{0,127}"
 NEW_HEADER = "Tuplegrid-New"
 _NO_MESSAGE, _NO_STREAM, _STREAM_EXISTS = 10037, 10059, 10058
+_GETS_AT_ONCE = 48  # each can bring 0.7 MB, and a server drops a client that is 64 MB behind
 _DEPOSED_SECONDS = 25.0  # a leader that is cut off steps down within 20
 
 
@@ -89,7 +90,9 @@ class Bucket:
         """The highest sequence number known to be committed."""
         self.config: dict[str, Any] = {}
         self._trusted_connection = 0
+        self._gets = asyncio.Semaphore(_GETS_AT_ONCE)
         self._echo = f"tuplegrid.{space}."
+        self._election = f"$JS.EVENT.ADVISORY.STREAM.LEADER_ELECTED.{self.stream}"
         self._clock_offset = time.time() - time.monotonic()
 
     def now(self) -> float:
@@ -158,11 +161,9 @@ class Bucket:
         subject, data = f"$JS.API.STREAM.MSG.GET.{self.stream}", msgspec.json.encode(query)
 
         async def ask() -> Any:
-            # A new connection may be to a server that is cut off, and does not know yet that it is deposed.
-            while (connection := self.link.connection) != self._trusted_connection and self.link.clustered:
-                await self._await_leader(self.seen)
-                self._trusted_connection = connection
-            return await self.link.request_json(subject, data)
+            async with self._gets:
+                await self._check_connection()
+                return await self.link.request_json(subject, data)
 
         try:
             message = (await self.link.persist(ask))["message"]
@@ -175,6 +176,12 @@ class Bucket:
         self.seen = max(self.seen, message["seq"])
         data = base64.b64decode(message.get("data", ""))
         return Record(message["subject"].removeprefix(self.prefix), message["seq"], data)
+
+    async def _check_connection(self) -> None:
+        """A new one may be to a server that is cut off, and does not know yet that it is deposed."""
+        while (connection := self.link.connection) != self._trusted_connection and self.link.clustered:
+            await self._await_leader(self.seen)
+            self._trusted_connection = connection
 
     async def _await_leader(self, seq: int) -> None:
         """Until it has stored this much. If it stays behind, then the stream has been made anew."""
@@ -208,13 +215,17 @@ class Bucket:
 
     async def _ask_any_replica(self, query: dict[str, Any]) -> list[Record] | None:
         subject, data = f"$JS.API.DIRECT.GET.{self.stream}", msgspec.json.encode(query)
-        *found, end = await self.link.persist(
-            lambda: self.link.request(subject, data, more_follow=_is_record)
-        )
-        status = (end.headers or {}).get("Status")
-        if status not in ("204", "404", "413"):
-            raise Unavailable(f"JetStream refused a read: {end.headers}")
-        return None if status == "413" else [self._record(message) for message in found]
+
+        async def ask() -> list[Record] | None:
+            *found, end = await self.link.request(subject, data, more_follow=_is_record)
+            status = (end.headers or {}).get("Status")
+            if status not in ("204", "404", "413"):
+                raise Unavailable(f"JetStream refused a read: {end.headers}")
+            if found and status == "404" and "multi_last" in query:
+                raise NoReply("a key was removed while the snapshot was read")
+            return None if status == "413" else [self._record(message) for message in found]
+
+        return await self.link.persist(ask)
 
     def _record(self, message: Msg) -> Record:
         assert message.headers
@@ -251,22 +262,29 @@ class Bucket:
         first_kept = await self._ask_leader({"next_by_subj": self.prefix + pattern, "start_time": since})
         await self.purge(pattern, first_kept.seq - 1 if first_kept else newest, wait=True)
 
+    def following_the_leader(self) -> AbstractAsyncContextManager[None]:
+        """What is asked during an election is never answered, so ask again when it ends."""
+        return self.link.subscribed(
+            [self._election], lambda _: self.link.stop_waiting("the leader has changed"), lambda: None
+        )
+
     @asynccontextmanager
     async def listening(
         self, patterns: Iterable[str], receive: Callable[[Record, bool], object], missed: Callable[[], object]
     ) -> AsyncIterator[None]:
         """Pass on each matching message as it is stored, and whether it is new. `missed` follows a possible gap."""
-        election = f"$JS.EVENT.ADVISORY.STREAM.LEADER_ELECTED.{self.stream}"
 
         def dispatch(message: Msg) -> None:
-            if message.subject == election:
+            if message.subject == self._election:
                 missed()
             elif message.headers and "Nats-Sequence" in message.headers:
                 key = message.subject.removeprefix(self._echo)
                 record = Record(key, int(message.headers["Nats-Sequence"]), message.data)
                 receive(record, NEW_HEADER in message.headers)
 
-        async with self.link.subscribed([election, *(self._echo + p for p in patterns)], dispatch, missed):
+        async with self.link.subscribed(
+            [self._election, *(self._echo + p for p in patterns)], dispatch, missed
+        ):
             yield
 
     @asynccontextmanager

@@ -7,7 +7,7 @@ out of each cell. Receipts of clients that are gone are folded into one.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -44,6 +44,7 @@ class Receipt(msgspec.Struct, omit_defaults=True):
     tallies: Tallies = {}
     holds: list[str] = []
     report: Report | None = None
+    missed_at: float = 0
 
     def add(self, counts: Mapping[str, int], tallies: Tallies) -> None:
         for cell, change in counts.items():
@@ -118,6 +119,10 @@ class Census:
         return [
             receipt.report for receipt in self._alive() if receipt.report and receipt.report.stage == stage
         ]
+
+    def missed_at(self, stages: Container[str]) -> float:
+        """When a replica that is still alive may last have lost work on its way."""
+        return max((r.missed_at for r in self._alive() if r.report and r.report.stage in stages), default=0)
 
     @cached_property
     def holds(self) -> dict[str, float]:

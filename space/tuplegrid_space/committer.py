@@ -17,7 +17,7 @@ import msgspec
 
 from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket, Write
 from tuplegrid_space.census import FOLDED, LEASE, Receipt, Report, Tallies, read_receipt
-from tuplegrid_space.errors import Conflict, Full, OutcomeUnknown, TuplegridError, Unavailable
+from tuplegrid_space.errors import Conflict, OutcomeUnknown, TuplegridError, Unavailable
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.link import NoReply, Refused
 from tuplegrid_space.tasks import wait_for, when_there_is_room
@@ -26,8 +26,7 @@ BATCH_BYTES = 8 * 2**20
 _HEARTBEAT = LEASE / 5
 _MOST_CELLS = 200
 _WRONG_SEQUENCE = (10071, 10164)
-_TRY_AGAIN = (10167, 10176, 10210)  # the server's queue is full; the batch was dropped; too many are open
-_NO_ROOM = (10002, 10023, 10028, 10047, 10077)
+_TRY_AGAIN = (10176, 10210)  # the batch was dropped; too many are open
 
 
 @dataclass
@@ -51,6 +50,7 @@ class Committer:
         self._receipt = Receipt()
         self._seq = 0
         self._commits = 0
+        self._missed_at = 0.0
         self._waiting: deque[_Member] = deque()
         self._wanted = asyncio.Event()
         self._turn = asyncio.Lock()
@@ -95,6 +95,15 @@ class Committer:
     def silent_for(self) -> float:
         """Seconds since this client's receipt was last stored."""
         return self._bucket.now() - (self._receipt.alive_until - LEASE)
+
+    @property
+    def missed_at(self) -> float:
+        """When work that was sent to this client may last have been lost or held up."""
+        return max(self._missed_at, self._bucket.now() - self._bucket.link.steady_for)
+
+    def note_missed_work(self) -> None:
+        self._missed_at = self._bucket.now()
+        self.announce()
 
     def announce(self) -> None:
         """Store the receipt soon, because the holds or the report have changed."""
@@ -160,6 +169,7 @@ class Committer:
         self._commits += 1
         receipt.commit = self._commits
         receipt.alive_until = self._bucket.now() + LEASE
+        receipt.missed_at = self.missed_at
         receipt.holds = sorted(self.holds)
         receipt.report = self.reporter() if self.reporter else None
         return receipt
@@ -197,8 +207,7 @@ class Committer:
 
     async def _explain(self, error: Refused, group: list[_Member]) -> None:
         """The server does not say which check failed, so look, and fail only the members that lost."""
-        if error.code in _NO_ROOM:
-            raise Full(f"the store is full ({error}); nothing was changed")
+        error.raise_if_full()
         if error.code in _WRONG_SEQUENCE:
             await asyncio.gather(self._catch_up(), *map(self._recheck, group))
         elif error.code not in _TRY_AGAIN:

@@ -2,11 +2,12 @@
 
 The consumer behind it only spreads the work: nothing is acked, and it can be lost and made anew at any
 time. A worker commits or locks what it is handed within moments, so a pack that is still there after a
-few seconds was handed to a worker that has died, and `tidy` puts it back.
+few seconds was lost on the way or handed to a worker that has died, and `tidy` puts it back.
 """
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Container
@@ -24,6 +25,8 @@ from tuplegrid_space.upkeep import rewrite_one, struck
 
 _PULL_SECONDS = 1.0
 _ABANDONED_AFTER = 5.0
+_LOST_AFTER = 2.0
+"""In place of that, soon after an outage, which has lost some deliveries and taken time enough."""
 _UNUSED_SECONDS = 30
 
 
@@ -49,6 +52,8 @@ class Feed:
         self._floor = 0
         self._untidy = True
         self._handed_out: deque[tuple[float, int]] = deque()
+        self._tidied_through = store.now()
+        """What was handed out before this time has been seen to."""
         if state == State.READY:
             store.swept += (self._prefix,)
 
@@ -58,14 +63,16 @@ class Feed:
         )
 
     def _on_reconnect(self) -> None:
-        self._asked, self._exists = 0, False
+        self._asked = 0
         self._wake()
 
     def _on_message(self, message: Msg) -> None:
         if not message.reply:  # a status: the pull has expired, or found no consumer
             headers = message.headers or {}
             self._asked -= int(headers.get("Nats-Pending-Messages", self._asked))
-            self._exists = self._exists and headers.get("Status") == "408"
+            if headers.get("Status") != "408":
+                self._exists = self._exists and headers.get("Description") == "Leadership Change"
+                self._store.committer.note_missed_work()
         else:
             self._asked -= 1
             self._untidy = True
@@ -83,7 +90,9 @@ class Feed:
         """See that about this many packs are on order."""
         now, link = time.monotonic(), self._store.bucket.link
         if self._asked < 0 or now > self._asked_until:
-            self._exists = self._exists and self._asked <= 0
+            if self._asked > 0:
+                self._exists = False
+                self._store.committer.note_missed_work()
             self._asked = 0
         if self._asked * 2 >= wanted or not link.connected:
             return
@@ -113,7 +122,8 @@ class Feed:
         if not (occupied or self._untidy):
             return
         self._untidy = False
-        bucket, abandoned = self._store.bucket, await self._abandoned_through()
+        bucket, (handed_out_at, abandoned) = self._store.bucket, await self._abandoned_through()
+        left: list[Stored] = []
         floor, cursor, page = self._floor, self._floor, 1
         while records := await bucket.page(str(self._pattern), cursor, page):
             live = [record for record in records if record.data]
@@ -125,25 +135,38 @@ class Feed:
                     and record.seq not in in_hand
                     and (stored := await self._store.unpack(record))
                 ):
-                    self._store.in_background(rewrite_one(self._store, stored, struck))
+                    left.append(stored)
             if live and records[-1].seq > abandoned:
                 self._untidy = True
                 break
             cursor, page = records[-1].seq, 1000
+        if left:
+            self._store.in_background(self._put_back(left, since=self._tidied_through))
+        self._tidied_through = max(self._tidied_through, handed_out_at)
         if floor > self._floor:
             # Spelt narrower than the consumer's filter: a purge of all that it covers resets the consumer.
             await bucket.purge(str(self._pattern), floor, wait=True)
             self._floor = floor
 
-    async def _abandoned_through(self) -> int:
-        """How far the consumer had got a few seconds ago, all of which time the server was in reach."""
-        link, now = self._store.bucket.link, time.monotonic()
+    async def _put_back(self, packs: list[Stored], since: float) -> None:
+        """Packs that are struck twice run one entry at a time, so a strike is only for want of another cause."""
+        store, stations = self._store, self._store.catalog.stations.items()
+        stages = {stage for stage, station in stations if station.queue.id in self._pattern.queues}
+        if max(store.committer.missed_at, (await store.census()).missed_at(stages)) > since:
+            await store.release(packs)
+        else:
+            await asyncio.gather(*(rewrite_one(store, stored, struck) for stored in packs))
+
+    async def _abandoned_through(self) -> tuple[float, int]:
+        """A moment a few seconds ago, since which the server was in reach, and how far the consumer had got."""
+        link, now = self._store.bucket.link, self._store.now()
         try:
             info = await link.request_json(f"$JS.API.CONSUMER.INFO.{self._consumer}", b"")
             self._handed_out.append((now, info["delivered"]["stream_seq"]))
         except (Refused, NoReply):
             self._handed_out.clear()
-        through = 0
-        while self._handed_out and self._handed_out[0][0] < now - _ABANDONED_AFTER:
-            through = self._handed_out.popleft()[1]
-        return through if link.steady_for > _ABANDONED_AFTER else 0
+        wait = _LOST_AFTER if self._store.committer.missed_at > self._tidied_through else _ABANDONED_AFTER
+        through = (0.0, 0)
+        while self._handed_out and self._handed_out[0][0] < now - wait:
+            through = self._handed_out.popleft()
+        return through if link.steady_for > wait else (0, 0)

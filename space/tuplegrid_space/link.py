@@ -22,7 +22,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from tuplegrid_space.address import Address
-from tuplegrid_space.errors import Unavailable
+from tuplegrid_space.errors import Full, Unavailable
 
 T = TypeVar("T")
 log = logging.getLogger("tuplegrid")
@@ -30,6 +30,9 @@ log = logging.getLogger("tuplegrid")
 OLDEST_SERVER = (2, 15, 1)
 REQUEST_TIMEOUT = 3.0
 _ELECTION_SECONDS = 10.0
+_NO_ROOM = (10002, 10023, 10028, 10047, 10077)
+_PASSING = (10008, 10039, 10076, 10118, 10167)
+"""JetStream has no leader, is shutting down (two codes), has the stream offline, or has a full queue."""
 
 
 def too_old(version: str) -> str | None:
@@ -50,9 +53,13 @@ class Refused(Unavailable):
         super().__init__(f"JetStream refused: {error.get('description')}")
         self.code: int = error.get("err_code", 0)
 
+    def raise_if_full(self) -> None:
+        if self.code in _NO_ROOM:
+            raise Full(f"the store is full ({self}); nothing was changed") from None
 
-_PASSING = (10008, 10039, 10076, 10118)
-"""JetStream has no leader, is shutting down (two codes), or has the stream offline."""
+
+def _is_passing(error: dict[str, Any]) -> bool:
+    return error.get("err_code") in _PASSING or error.get("description") == "store is closed"
 
 
 class Link:
@@ -135,9 +142,13 @@ class Link:
 
     async def _on_disconnect(self) -> None:
         self.troubled_at = time.monotonic()
+        self.stop_waiting("the connection was lost")
+
+    def stop_waiting(self, reason: str) -> None:
+        """The replies that are awaited will not come."""
         for future, _, _ in self._awaited.values():
             if not future.done():
-                future.set_exception(NoReply("the connection was lost"))
+                future.set_exception(NoReply(reason))
 
     async def _on_reconnect(self) -> None:
         self.troubled_at = self._connected_at = time.monotonic()
@@ -190,7 +201,7 @@ class Link:
         (reply,) = await self.request(subject, data, headers)
         answer = msgspec.json.decode(reply.data)
         if error := answer.get("error"):
-            raise NoReply(error.get("description")) if error.get("err_code") in _PASSING else Refused(error)
+            raise NoReply(error.get("description")) if _is_passing(error) else Refused(error)
         return answer
 
     async def persist(self, attempt: Callable[[], Awaitable[T]], patience: float | None = None) -> T:

@@ -53,6 +53,7 @@ class Store:
         try:
             self._services.push_async_callback(self.bucket.link.close)
             await self.bucket.open(create=create, transient=transient)
+            await self._services.enter_async_context(self.bucket.following_the_leader())
             outdated = await self._services.enter_async_context(self.bucket.changes([CATALOG]))
             await self.refresh()
             if create and not self._catalog_seq:
@@ -129,6 +130,7 @@ class Store:
             try:
                 await self.bucket.write([Write(CATALOG, edited, self._catalog_seq)])
             except Refused as error:
+                error.raise_if_full()
                 raise NoReply(str(error)) from None
             await self.refresh()
 
