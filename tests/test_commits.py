@@ -70,3 +70,10 @@ async def test_a_client_that_reconnects_to_a_deposed_leader_does_not_believe_it(
         lag_behind(monkeypatch, looks=2)
         monkeypatch.setattr(Link, "connection", 1)
         assert await space.store.bucket.next(str(Key()), after=0)
+
+
+async def test_a_state_stays_in_its_place_when_a_lost_commit_gives_back_what_it_took(url):
+    async with AsyncSpace.connect(new_id(), url) as space:
+        await (states := space.dictionary("states")).set("key", 1)
+        await space.store.release(await anext(space.store.scan(Key())))
+        assert await states.get("key") == 1

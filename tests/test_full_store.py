@@ -78,6 +78,15 @@ def test_commits_that_write_more_than_they_take_leave_room_for_takes(own_server,
     assert space.clear(BALLAST) == count
 
 
+def test_a_shared_structure_cannot_fill_the_store(own_server, grid):
+    texts = grid.space.dictionary("texts")
+    with pytest.raises(Full, match="85%"):
+        for key in itertools.count():
+            texts.set(key, TEXT)
+    texts.clear()
+    texts.set(0, TEXT)
+
+
 def test_a_worker_outlasts_a_server_that_refuses_every_write(own_server, grid, capfd):
     grid.define({"handler": "obey"})
     grid.space.write_many(

@@ -14,6 +14,7 @@ from contextlib import suppress
 from tuplegrid_space.bucket import Bucket
 from tuplegrid_space.change import Change
 from tuplegrid_space.errors import Full, Unavailable
+from tuplegrid_space.keys import State
 from tuplegrid_space.limits import MIB
 from tuplegrid_space.pack import Stored
 
@@ -70,7 +71,10 @@ class Capacity:
 
 def _growth(change: Change, now: float) -> int:
     """About how many bytes it adds. Moving entries, or putting them back, counts as nothing."""
-    if not any(put.new or (put.pack.due > now and not change.takes) for put in change.puts):
+    if not any(
+        new or key.state == State.FIXED or (pack.due > now and not change.takes)
+        for key, pack, new in change.puts
+    ):
         return 0
     written = sum(Stored(key, pack, 0).weight + _KEY_BYTES for key, pack, _ in change.puts)
     return written - sum(stored.weight + _KEY_BYTES for stored in change.takes)

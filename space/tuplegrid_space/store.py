@@ -199,7 +199,8 @@ class Store:
 
     async def release(self, packs: Iterable[Stored], reads: Iterable[tuple[Key, str]] = ()) -> None:
         """Give packs back, each by itself, so that one which is already lost does not keep the others."""
-        changes = [Change([stored], [freed(whole(stored), self.now())]) for stored in packs]
+        movable = (stored for stored in packs if stored.key.state != State.FIXED)
+        changes = [Change([stored], [freed(whole(stored), self.now())]) for stored in movable]
         await asyncio.gather(*map(self.commit_if_current, changes + [Change(reads=[read]) for read in reads]))
 
     async def commit_if_current(self, change: Change) -> bool:
