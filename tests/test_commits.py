@@ -58,9 +58,8 @@ def lag_behind(monkeypatch, looks):
 async def test_a_pack_that_a_follower_has_before_the_leader_is_not_taken_for_gone(url, monkeypatch):
     async with AsyncSpace.connect(new_id(), url) as reader, AsyncSpace.connect(reader.name, url) as writer:
         await writer.write(Doc(n=1))
-        packs = await anext(reader.store.scan(Key()))
-        reader.store.bucket.seen = 0
         lag_behind(monkeypatch, looks=2)
+        packs = await anext(reader.store.scan(Key()))
         assert await reader.store.current(packs) == packs
 
 

@@ -82,9 +82,9 @@ def test_a_shared_structure_cannot_fill_the_store(own_server, grid):
     texts = grid.space.dictionary("texts")
     with pytest.raises(Full, match="85%"):
         for key in itertools.count():
-            texts.set(key, TEXT)
+            texts[key] = TEXT
     texts.clear()
-    texts.set(0, TEXT)
+    texts[0] = TEXT
 
 
 def test_a_worker_outlasts_a_server_that_refuses_every_write(own_server, grid, capfd):

@@ -142,17 +142,9 @@ class Bucket:
     async def destroy(self) -> None:
         await self.link.api(f"STREAM.DELETE.{self.stream}")
 
-    async def last(self, key: str, since: int = 0) -> Record:
-        """From the leader, so never older than a finished commit. A missing key is a marker at sequence 0.
-
-        `since` is where some replica showed the key. A follower can store a message before the leader does.
-        """
-        maybe_behind = self.seen < since
-        record = await self._ask_leader({"last_by_subj": self.prefix + key}) or Record(key, 0, b"")
-        if maybe_behind and record.seq < since and self.link.clustered:
-            await self._await_leader(since)
-            return await self.last(key)
-        return record
+    async def last(self, key: str) -> Record:
+        """From the leader, so never older than a finished commit. A missing key is a marker at sequence 0."""
+        return await self._ask_leader({"last_by_subj": self.prefix + key}) or Record(key, 0, b"")
 
     async def next(self, pattern: str, after: int) -> Record | None:
         return await self._ask_leader({"next_by_subj": self.prefix + pattern, "seq": after + 1})
@@ -201,6 +193,9 @@ class Bucket:
                 "max_bytes": 2**20,
             }
             if records := await self._ask_any_replica(query):
+                # A follower can store a message first, and the leader's next answer must not undo it.
+                if records[-1].seq > self.seen and self.link.clustered:
+                    await self._await_leader(records[-1].seq)
                 return records
         record = await self.next(pattern, after)
         return [record] if record else []

@@ -295,7 +295,7 @@ class Store:
 
     async def confirm(self, stored: Stored) -> bool:
         """Whether a pack is still current. A server crash can leave a replaced one behind, which this erases."""
-        latest = await self.bucket.last(str(stored.key), since=stored.seq)
+        latest = await self.bucket.last(str(stored.key))
         if latest.seq > stored.seq:
             await self.bucket.purge(latest.key, latest.seq - bool(latest.data))
         return latest.seq == stored.seq

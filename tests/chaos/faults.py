@@ -12,7 +12,7 @@ from support import until
 from tuplegrid import Full, Space, Template
 from tuplegrid_space.census import LEASE
 
-_CALM_SECONDS = 16
+CALM_SECONDS = 16
 """Between faults of servers, so that one cannot excuse a slow recovery from the one before."""
 
 
@@ -145,7 +145,7 @@ def plan(seed, count, seconds, only=""):
     )
     while of_servers and start < seconds and len(faults) < count:
         draw(of_servers, start, skew=1.5)
-        start += faults[-1].seconds + _CALM_SECONDS
+        start += faults[-1].seconds + CALM_SECONDS
     while of_processes and len(faults) < count:
         draw(of_processes, chance.uniform(0, seconds), skew=4)
     return sorted(faults)

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from chaos.faults import KINDS, plan
+from chaos.faults import CALM_SECONDS, KINDS, OF_SERVERS, plan
 from chaos.grid import Grid
 from chaos.history import Audited, Counted, Fault, LeftOver, Loaded, Recorder
 from chaos.quota import Quota
@@ -39,6 +39,20 @@ def run(options, folder):
 
 
 def _inflict_all(grid, faults, seconds, record):
+    calm_until = 0
+
+    def inflict_on_servers(fault):
+        """One at a time, also when the one before took longer than planned."""
+        nonlocal calm_until
+        time.sleep(max(calm_until - time.monotonic(), 0))
+        inflict(fault)
+        calm_until = time.monotonic() + CALM_SECONDS
+
+    def begin(fault):
+        if fault.name in OF_SERVERS:
+            return in_turn.submit(inflict_on_servers, fault)
+        return at_once.submit(inflict, fault)
+
     def inflict(fault):
         began = time.monotonic()
         with KINDS[fault.name].inflict(grid, random.Random(fault.seed)) as workload:
@@ -46,9 +60,9 @@ def _inflict_all(grid, faults, seconds, record):
         record(Fault, workload=workload, name=fault.name, began=began)
 
     started, sampled, begun = time.monotonic(), 0, []
-    with ThreadPoolExecutor(32) as pool:
+    with ThreadPoolExecutor(32) as at_once, ThreadPoolExecutor(1) as in_turn:
         while (elapsed := time.monotonic() - started) < seconds or len(begun) < len(faults):
-            begun += [pool.submit(inflict, fault) for fault in faults[len(begun) :] if fault.start <= elapsed]
+            begun += [begin(fault) for fault in faults[len(begun) :] if fault.start <= elapsed]
             if elapsed > sampled + 5:
                 sampled = elapsed
                 grid.sample_memory()

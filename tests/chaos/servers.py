@@ -9,7 +9,7 @@ from chaos.workloads import SPACE
 from tuplegrid.server.binary import find_server
 from tuplegrid_space.bucket import Bucket
 
-_CAPACITY = 128 * 2**20
+_CAPACITY = 64 * 2**20
 
 
 class Server(Member):
