@@ -22,13 +22,17 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from tuplegrid_space.address import Address
-from tuplegrid_space.errors import Unavailable
+from tuplegrid_space.errors import Full, Unavailable
 
 T = TypeVar("T")
 log = logging.getLogger("tuplegrid")
 
 OLDEST_SERVER = (2, 15, 1)
 REQUEST_TIMEOUT = 3.0
+_ELECTION_SECONDS = 10.0
+_NO_ROOM = (10002, 10023, 10028, 10047, 10077)
+_PASSING = (10008, 10039, 10076, 10118, 10167)
+"""JetStream has no leader, is shutting down (two codes), has the stream offline, or has a full queue."""
 
 
 def too_old(version: str) -> str | None:
@@ -49,9 +53,13 @@ class Refused(Unavailable):
         super().__init__(f"JetStream refused: {error.get('description')}")
         self.code: int = error.get("err_code", 0)
 
+    def raise_if_full(self) -> None:
+        if self.code in _NO_ROOM:
+            raise Full(f"the store is full ({self}); nothing was changed") from None
 
-_PASSING = (10008, 10039, 10076, 10118)
-"""JetStream has no leader, is shutting down (two codes), or has the stream offline."""
+
+def _is_passing(error: dict[str, Any]) -> bool:
+    return error.get("err_code") in _PASSING or error.get("description") == "store is closed"
 
 
 class Link:
@@ -62,6 +70,7 @@ class Link:
         self.troubled_at = -math.inf
         self.on_reconnect: list[Callable[[], object]] = []
         self._client = Client()
+        self._connected_at = -math.inf
         self._inbox = self._client.new_inbox()
         self._tokens = itertools.count()
         self._awaited: dict[str, tuple[asyncio.Future[list[Msg]], list[Msg], Callable[[Msg], bool]]] = {}
@@ -104,6 +113,11 @@ class Link:
         return self._client.is_connected
 
     @property
+    def connection(self) -> int:
+        """How many there were before this one."""
+        return self._client.stats["reconnects"]
+
+    @property
     def clustered(self) -> bool:
         return bool(self._client._server_info.get("cluster"))
 
@@ -128,12 +142,16 @@ class Link:
 
     async def _on_disconnect(self) -> None:
         self.troubled_at = time.monotonic()
+        self.stop_waiting("the connection was lost")
+
+    def stop_waiting(self, reason: str) -> None:
+        """The replies that are awaited will not come."""
         for future, _, _ in self._awaited.values():
             if not future.done():
-                future.set_exception(NoReply("the connection was lost"))
+                future.set_exception(NoReply(reason))
 
     async def _on_reconnect(self) -> None:
-        self.troubled_at = time.monotonic()
+        self.troubled_at = self._connected_at = time.monotonic()
         self._bound_stalled_writes()
         for callback in list(self.on_reconnect):
             callback()
@@ -183,7 +201,7 @@ class Link:
         (reply,) = await self.request(subject, data, headers)
         answer = msgspec.json.decode(reply.data)
         if error := answer.get("error"):
-            raise NoReply(error.get("description")) if error.get("err_code") in _PASSING else Refused(error)
+            raise NoReply(error.get("description")) if _is_passing(error) else Refused(error)
         return answer
 
     async def persist(self, attempt: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
@@ -197,6 +215,8 @@ class Link:
                 waited = self.troubled_at - started
                 if waited > (self.patience if patience is None else patience):
                     raise NoReply(f"cannot reach the space at {self.address}: {error}") from None
+                if self.clustered and self.troubled_at - max(started, self._connected_at) > _ELECTION_SECONDS:
+                    await self._client.force_reconnect()  # this server may be cut off from the others
                 await asyncio.sleep(min(0.02 + waited / 4, 0.5))
 
     async def api(self, name: str, body: object = None) -> Any:

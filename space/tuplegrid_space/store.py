@@ -14,6 +14,7 @@ import msgspec
 from tuplegrid_space import blobs, limits, manifest
 from tuplegrid_space.address import Address
 from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket, Record, Write
+from tuplegrid_space.capacity import Capacity
 from tuplegrid_space.catalog import FORMAT, Catalog
 from tuplegrid_space.census import Census, take_census
 from tuplegrid_space.change import Change, to_counts, to_writes
@@ -41,6 +42,7 @@ class Store:
         """How many new entries this client has written to each queue."""
         self.swept: tuple[str, ...] = ()
         """Key prefixes whose markers this client erases in bulk, and so not one by one."""
+        self._capacity = Capacity(self.bucket)
         self._catalog_seq = 0
         self._releasing_reads = asyncio.Lock()
         self._services = AsyncExitStack()
@@ -51,6 +53,7 @@ class Store:
         try:
             self._services.push_async_callback(self.bucket.link.close)
             await self.bucket.open(create=create, transient=transient)
+            await self._services.enter_async_context(self.bucket.following_the_leader())
             outdated = await self._services.enter_async_context(self.bucket.changes([CATALOG]))
             await self.refresh()
             if create and not self._catalog_seq:
@@ -127,6 +130,7 @@ class Store:
             try:
                 await self.bucket.write([Write(CATALOG, edited, self._catalog_seq)])
             except Refused as error:
+                error.raise_if_full()
                 raise NoReply(str(error)) from None
             await self.refresh()
 
@@ -136,12 +140,13 @@ class Store:
         return await take_census(self.bucket, exact=exact)
 
     async def commit(self, change: Change, if_abandoned: Callable[[], object] | None = None) -> list[Stored]:
-        """Make the change, or raise Conflict. Returns its puts and then its drafts, as stored."""
+        """Make the change, or raise Conflict or Full. Returns its puts and then its drafts, as stored."""
         if change.reads:
             return await self._commit_with_reads(change, if_abandoned)
         drafted = await self.file(change.drafts) if change.drafts else []
         change = Change(change.takes, change.puts + drafted, [], list(change.notes), change.tallies)
         new = [put for put in change.puts if put.new]
+        await self._capacity.admit(change)
         await self._move_out_large_entries(change)
         writes = to_writes(change)
         oversized = len(writes) >= BATCH_MESSAGES or sum(len(write.data) for write in writes) > BATCH_BYTES
@@ -194,7 +199,8 @@ class Store:
 
     async def release(self, packs: Iterable[Stored], reads: Iterable[tuple[Key, str]] = ()) -> None:
         """Give packs back, each by itself, so that one which is already lost does not keep the others."""
-        changes = [Change([stored], [freed(whole(stored), self.now())]) for stored in packs]
+        movable = (stored for stored in packs if stored.key.state != State.FIXED)
+        changes = [Change([stored], [freed(whole(stored), self.now())]) for stored in movable]
         await asyncio.gather(*map(self.commit_if_current, changes + [Change(reads=[read]) for read in reads]))
 
     async def commit_if_current(self, change: Change) -> bool:
