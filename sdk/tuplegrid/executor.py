@@ -13,6 +13,7 @@ from tuplegrid_space.compute.master import Master, result_of
 from tuplegrid_space.compute.shipping import ship
 from tuplegrid_space.entry import Fields
 from tuplegrid_space.sync import Space
+from tuplegrid_space.tasks import when_there_is_room
 from tuplegrid_worker.execute import call_each
 
 T = TypeVar("T")
@@ -135,7 +136,8 @@ class GridExecutor(Executor):
             room = int(min(self._on_loop(self._master.room()), _CALLS_A_COMMIT))
             with self._sending:
                 if calls := list(self._encode_next(room)):
-                    self._on_loop(self._master.send(calls))
+                    # Raising Full would also fail the calls whose results can make room.
+                    self._on_loop(when_there_is_room(partial(self._master.send, calls)))
 
     def _encode_next(self, most: int) -> Iterator[Any]:
         shipped: dict[int, str] = {}

@@ -14,11 +14,11 @@ import msgspec
 
 from tuplegrid_space import filing, tallies
 from tuplegrid_space.change import Change
-from tuplegrid_space.errors import Conflict, Full, Invalid, OutcomeUnknown
+from tuplegrid_space.errors import Conflict, Invalid, OutcomeUnknown
 from tuplegrid_space.keys import State
 from tuplegrid_space.pack import Failure, Put, Stored
 from tuplegrid_space.store import Store
-from tuplegrid_space.tasks import wait_for
+from tuplegrid_space.tasks import wait_for, when_there_is_room
 from tuplegrid_space.turns import Turns
 from tuplegrid_worker.crew import Crew, Progress
 from tuplegrid_worker.pace import Pace
@@ -60,7 +60,7 @@ class Bench:
                 change, puts=change.puts + await store.file(change.drafts), drafts=[]
             )
             self._tally_feeds(change)
-            written = await self._commit_when_there_is_room(change)
+            written = await when_there_is_room(lambda: store.commit(change))
         except (Conflict, OutcomeUnknown):
             await store.release(change.takes, change.reads)
             return None
@@ -74,14 +74,6 @@ class Bench:
             for queue in key.queues if new else ():
                 tally = change.tallies.setdefault(self.assignment.id, {})
                 tally[tallies.FEEDS + queue] = tally.get(tallies.FEEDS + queue, 0) + len(pack.numbers)
-
-    async def _commit_when_there_is_room(self, change: Change) -> list[Stored]:
-        while True:
-            try:
-                return await self.store.commit(change)
-            except Full as error:
-                log.warning("%s; trying again", error)
-                await asyncio.sleep(2)
 
     async def give_up(self, stored: Stored, failure: Failure) -> None:
         dead = filing.all_dead(stored, failure)

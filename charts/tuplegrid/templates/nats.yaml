@@ -1,5 +1,8 @@
 {{- define "tuplegrid.natsConfig" -}}
 {{- $root := first . }}
+{{- $size := $root.Values.nats.storage.size }}
+{{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- $bytes := mulf (regexFind "^[0-9.]+" $size) (get $units (regexFind "[A-Z]i?$" $size)) | int64 }}
 {{- $name := print $root.Release.Name "-nats" -}}
 server_name: $POD_NAME
 port: 4222
@@ -7,8 +10,15 @@ http_port: 8222
 pid_file: /data/nats.pid
 lame_duck_grace_period: 2s
 lame_duck_duration: 30s
-authorization {user: tuplegrid, password: {{ index . 1 | quote }}}
-jetstream {store_dir: /data, sync_interval: always}
+# The default is a share of what is free at start, so a restart could find the store overfull.
+jetstream {store_dir: /data, sync_interval: always, max_file_store: {{ $bytes }}}
+accounts {
+  tuplegrid {
+    users: [{user: tuplegrid, password: {{ index . 1 | quote }}}]
+    # Clients can see this limit, and keep clear of it. It counts every replica.
+    jetstream {max_file: {{ div (mul $bytes $root.Values.nats.replicas 3) 4 }}}
+  }
+}
 {{- if gt (int $root.Values.nats.replicas) 1 }}
 cluster {
   name: {{ $name | quote }}
