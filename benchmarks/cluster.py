@@ -9,6 +9,7 @@ import subprocess
 import time
 
 from harness import entry, process, report, run_parts, until
+from wide import by_size, many_jobs
 
 from tuplegrid import Space, Template
 from tuplegrid.server.tunnel import tunnel
@@ -81,6 +82,16 @@ def cold_start(url):
     kubectl("delete", "pipelines", "--all")
 
 
+def throughput(url):
+    """The client is outside, and reaches NATS through kubectl's port forwarding."""
+    apply(["bench"], [{"scale": {"min": 1, "max": 2}}] * 3)
+    kubectl("wait", "--for=condition=Ready", "--timeout=120s", "pipeline/bench")
+    with Space.connect("bench", url) as space:
+        by_size(space)
+        report("1,000 jobs of 10 entries at once", many_jobs(space), unit="jobs/s")
+    kubectl("delete", "pipelines", "--all")
+
+
 def writes_so_far():
     counts = re.findall(
         r'^apiserver_request_total\{.*resource="(?:pipelines|deployments|events|pods)"'
@@ -132,4 +143,4 @@ def ten_minutes(url):
 
 if __name__ == "__main__":
     with tunnel("k8s://default") as url:
-        run_parts([reaction, cold_start, hundred, ten_minutes], url)
+        run_parts([reaction, cold_start, throughput, hundred, ten_minutes], url)

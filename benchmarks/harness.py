@@ -75,33 +75,36 @@ def process(*command, **options):
         child.wait()
 
 
-def write_pipeline(folder, stages):
+def write_pipeline(folder, stages, url=None, paused=False):
     stages = [{"name": f"s{position}", **stage} for position, stage in enumerate(stages)]
     document = {
         "apiVersion": "tuplegrid.dev/v1alpha1",
         "kind": "Pipeline",
         "metadata": {"name": "bench"},
-        "spec": {"stages": stages},
+        "spec": {"stages": stages, "paused": paused},
     }
     (Path(folder) / "pipeline.yaml").write_text(yaml.safe_dump(document))
-    return {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(HERE)}}
+    return {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(HERE), "TUPLEGRID_URL": url or ""}}
 
 
 @contextmanager
-def serving(*stages):
-    """`tuplegrid run` on default settings. Yields a connected Space and the process."""
+def serving(*stages, url=None, paused=False):
+    """`tuplegrid run` on default settings, by default with its own server. Yields a Space and the process."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        process(BIN / "tuplegrid", "run", "pipeline.yaml", **write_pipeline(folder, stages)) as run,
+        process(
+            BIN / "tuplegrid", "run", "pipeline.yaml", **write_pipeline(folder, stages, url, paused)
+        ) as run,
     ):
-        url = Path(folder) / ".tuplegrid/bench/url"
-        until(url.exists)
-        with Space.connect("bench", url.read_text()) as space:
-            until(
-                lambda: (
-                    space.status().pipelines and all(s.replicas for s in space.status().pipelines[0].stages)
-                )
-            )
+        own_url = Path(folder) / ".tuplegrid/bench/url"
+        until(lambda: url or own_url.exists())
+        with Space.connect("bench", url or own_url.read_text()) as space:
+
+            def is_ready():
+                pipelines = space.status().pipelines
+                return pipelines and (paused or all(stage.replicas for stage in pipelines[0].stages))
+
+            until(is_ready)
             yield space, run
 
 

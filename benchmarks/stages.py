@@ -39,3 +39,7 @@ def count(entries):
 def running_count(entry, context: Context):
     context.state["count"] = context.state.get("count", 0) + 1
     return context.state
+
+
+def nothing(entry):
+    return None

@@ -15,10 +15,10 @@ import pytest
 from support import Grid, all_keys, leftovers, numbers, sorted_numbers, store_of, until
 from tuplegrid import Invalid, Space, Template, Unavailable
 from tuplegrid.server.binary import find_server
-from tuplegrid_space import backup
-from tuplegrid_space.backup import back_up, restore
+from tuplegrid_space.backup import back_up
 from tuplegrid_space.blobs import PENDING
 from tuplegrid_space.bucket import Bucket
+from tuplegrid_space.restore import restore
 from tuplegrid_worker.tether import Tethered
 
 
@@ -70,7 +70,7 @@ def messages(space):
     """The catalog aside, which a restore stores last."""
     bucket = store_of(space).bucket
     latest = [space._run(bucket.last(key)) for key in all_keys(space) if key != "catalog"]
-    return [record for record in latest if record.data]
+    return [(key, data) for key, _, data in sorted(latest, key=lambda record: record.seq) if data]
 
 
 def delete(space):
@@ -86,7 +86,7 @@ def noise(size):
     return {"text": os.urandom(size // 2).hex()}
 
 
-def test_a_space_goes_from_one_server_to_three_and_back_with_its_sequence_numbers(url, space, three, shell):
+def test_a_space_goes_from_one_server_to_three_and_back_in_its_order(url, space, three, shell):
     large = noise(3_000_000)
     space.write(large, kind="Large")
     space.write_many(numbers(1000), kind="N")
@@ -243,9 +243,13 @@ def test_what_a_killed_restore_leaves_is_refused_and_then_replaced(url, space, f
     space.write(entry := noise(2_000_000), kind="N")
     back_up(url, space.name, file)
     delete(space)
-    chunks = backup._chunks
+
+    def cut_short(values):
+        yield [next(value for value in values if value.key != "catalog")]
+        raise Unavailable
+
     with monkeypatch.context() as patch:
-        patch.setattr(backup, "_chunks", lambda parts: list(chunks(parts))[:3])
+        patch.setattr("tuplegrid_space.restore._batches", cut_short)
         patch.setattr(Bucket, "destroy", lambda _: asyncio.sleep(0))
         with pytest.raises(Unavailable):
             restore(url, file)

@@ -1,9 +1,9 @@
-"""Copies a space to a file as it was at one moment, and brings it back.
+"""Copies a space to a file as it was at one moment.
 
 JetStream's own snapshot will not do. It reads the stream while commits go on, so an entry that moves
 meanwhile is missed in both places. Here a scan is corrected by the messages stored while it ran.
 
-The file is gzipped: a line with a Summary, and then for each key a line `[seq, key, size]` and its value.
+The file is gzipped: a line with a Summary, and then for each key, oldest first, a line `[key, size]` and its value.
 """
 
 from __future__ import annotations
@@ -12,32 +12,22 @@ import asyncio
 import gzip
 import os
 import sqlite3
-import time
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
-from cramjam import snappy
 
-from tuplegrid_space.address import Address
 from tuplegrid_space.bucket import Bucket, Record
 from tuplegrid_space.catalog import FORMAT
-from tuplegrid_space.errors import Invalid, NoSuchSpace, TuplegridError, Unavailable
-from tuplegrid_space.link import REQUEST_TIMEOUT, Link, NoReply, Refused
-from tuplegrid_space.store import CATALOG, PATIENCE, Store
+from tuplegrid_space.errors import Invalid, Unavailable
+from tuplegrid_space.link import REQUEST_TIMEOUT
+from tuplegrid_space.store import Store
 
 _ATTEMPTS = 3
-_LONGEST_LINE = 2**16
-_CHUNK_BYTES = 128 * 1024
-_CHUNK_RECORDS = 50
-"""The server syncs each of them, and gives up on a chunk that takes five seconds."""
-_UNFINISHED = Record(CATALOG, 1, b'{"format":"half-restored"}')
-"""Stands in for the catalog until the end, so that clients refuse whatever an interrupted restore leaves."""
 
 
 class Summary(msgspec.Struct):
@@ -45,10 +35,9 @@ class Summary(msgspec.Struct):
     format: int
     space: str
     at: float
-    last_seq: int
     keys: int
     size: int
-    config: dict[str, Any]
+    transient: bool
 
 
 def back_up(url: str | None, space: str, file: Path) -> Summary:
@@ -116,10 +105,16 @@ async def _copy(store: Store, latest: _Latest) -> Summary:
         for _ in range(_ATTEMPTS):
             latest.clear()
             with suppress(_Missed):
-                config, last_seq = await _copy_once(bucket, latest)
+                await _copy_once(bucket, latest)
                 keys, size = latest.prune()
                 return Summary(
-                    "tuplegrid backup", FORMAT, bucket.space, bucket.now(), last_seq, keys, size, config
+                    "tuplegrid backup",
+                    FORMAT,
+                    bucket.space,
+                    bucket.now(),
+                    keys,
+                    size,
+                    bucket.config["storage"] == "memory",
                 )
     finally:
         await store.close()
@@ -128,8 +123,7 @@ async def _copy(store: Store, latest: _Latest) -> Summary:
     )
 
 
-async def _copy_once(bucket: Bucket, latest: _Latest) -> tuple[dict[str, Any], int]:
-    """Returns the stream's configuration, and the sequence number at which the copy stands."""
+async def _copy_once(bucket: Bucket, latest: _Latest) -> None:
     stored: asyncio.Queue[Record] = asyncio.Queue()
     async with bucket.listening([">"], lambda record, _: stored.put_nowait(record), missed=lambda: None):
         before, cursor = await bucket.info(), 0
@@ -137,9 +131,8 @@ async def _copy_once(bucket: Bucket, latest: _Latest) -> tuple[dict[str, Any], i
         while cursor < start and (records := await bucket.page(">", cursor)):
             bounds = [cursor, *(record.seq for record in records)]
             cursor = bounds[-1]
-            if (
-                bucket.link.clustered
-            ):  # a replica can be behind or ahead, so its page only shows where to look
+            # A replica can be behind or ahead, so its page only shows where to look.
+            if bucket.link.clustered:
                 await asyncio.gather(*(_add_from_leader(bucket, *span, latest) for span in pairwise(bounds)))
             else:
                 latest.add(records)
@@ -150,7 +143,6 @@ async def _copy_once(bucket: Bucket, latest: _Latest) -> tuple[dict[str, Any], i
             followed = await _follow(stored, followed, latest)
     if (await bucket.info())["created"] != before["created"]:
         raise _Missed
-    return before["config"], followed
 
 
 async def _add_from_leader(bucket: Bucket, after: int, through: int, latest: _Latest) -> None:
@@ -174,8 +166,8 @@ def _write(file: Path, summary: Summary, records: Iterable[Record]) -> None:
     file.touch(0o600)
     with gzip.open(file, "wb", compresslevel=1) as output:
         output.write(msgspec.json.encode(summary) + b"\n")
-        for key, seq, data in records:
-            output.write(b"%b\n%b\n" % (msgspec.json.encode((seq, key, len(data))), data))
+        for key, _, data in records:
+            output.write(b"%b\n%b\n" % (msgspec.json.encode((key, len(data))), data))
     _sync(file)
 
 
@@ -185,121 +177,3 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _records(source: gzip.GzipFile) -> Iterator[Record]:
-    while line := source.readline(_LONGEST_LINE):
-        seq, key, size = msgspec.json.decode(line, type=tuple[int, str, int])
-        yield Record(key, seq, source.read(size + 1)[:-1])
-
-
-def restore(url: str | None, file: Path) -> Summary:
-    """The file is read to its end, where its checksum is, before the server hears of it."""
-    try:
-        with gzip.open(file) as source:
-            summary = msgspec.json.decode(source.readline(_LONGEST_LINE), type=Summary)
-            if summary.format != FORMAT:
-                raise Invalid(
-                    f"{file} is in format {summary.format}, and this tuplegrid reads format {FORMAT}"
-                )
-            first = source.tell()
-            if sum(1 for _ in _records(source)) != summary.keys:
-                raise EOFError
-            source.seek(first)
-            asyncio.run(_restore(Link(Address.parse(url), PATIENCE), summary, _records(source)))
-    except EOFError:
-        raise Invalid(f"{file} is cut short; nothing was changed") from None
-    except (gzip.BadGzipFile, zlib.error, msgspec.DecodeError, UnicodeError):
-        raise Invalid(f"{file} is damaged, or is not a tuplegrid backup; nothing was changed") from None
-    except OSError as error:
-        raise Invalid(f"cannot read {file}: {error.strerror or error}") from None
-    return summary
-
-
-async def _restore(link: Link, summary: Summary, records: Iterator[Record]) -> None:
-    bucket = Bucket(link, summary.space)
-    await link.open()
-    try:
-        if not await _make_way(bucket):
-            raise Invalid(f"the space {bucket.space!r} exists; delete it first. Nothing was changed")
-        replicas = int(link.address.options.get("replicas", 3 if link.clustered else 1))
-        config = summary.config | {"num_replicas": replicas, "placement": None}
-        state = {"first_seq": 1, "last_seq": summary.last_seq + 1, "bytes": summary.size}
-        request = msgspec.json.encode({"config": config, "state": state})
-        inlet = (await link.request_json(f"$JS.API.STREAM.RESTORE.{bucket.stream}", request))[
-            "deliver_subject"
-        ]
-        try:
-            await _send(link, inlet, _archive(bucket, state, records))
-        except BaseException:
-            with suppress(TuplegridError):
-                await link.request(inlet, b"")
-            with suppress(TuplegridError):
-                await _make_way(bucket)
-            raise
-        await link.persist(lambda: _check_replicas(bucket), patience=PATIENCE + summary.size / 1e6)
-    finally:
-        await link.close()
-
-
-async def _make_way(bucket: Bucket) -> bool:
-    """Whether the name is free, once what an interrupted restore has left is gone."""
-    with suppress(NoSuchSpace):
-        await bucket.open(create=False)
-        if await bucket.last(CATALOG) != _UNFINISHED:
-            return False
-        await bucket.destroy()
-    return True
-
-
-async def _send(link: Link, inlet: str, parts: Iterator[bytes]) -> None:
-    for chunk in _chunks(parts):
-        (reply,) = await link.request(inlet, chunk)
-        if reply.data:
-            raise Refused(msgspec.json.decode(reply.data)["error"])
-    await link.request_json(inlet, b"")
-
-
-async def _check_replicas(bucket: Bucket) -> None:
-    """The server answers once one of them has it all."""
-    replicas = (await bucket.info()).get("cluster", {}).get("replicas", [])
-    if not all(replica["current"] for replica in replicas):
-        raise NoReply("it is restored, but not yet on every replica")
-
-
-def _chunks(parts: Iterator[bytes]) -> Iterator[bytes]:
-    waiting = bytearray()
-    for count, part in enumerate(parts, 1):
-        waiting += part
-        while len(waiting) > _CHUNK_BYTES or (waiting and count % _CHUNK_RECORDS == 0):
-            yield bytes(snappy.compress(waiting[:_CHUNK_BYTES]))
-            del waiting[:_CHUNK_BYTES]
-    if waiting:
-        yield bytes(snappy.compress(waiting))
-
-
-def _archive(bucket: Bucket, state: dict[str, int], records: Iterable[Record]) -> Iterator[bytes]:
-    """As nats-server's `archive` package has it. Nothing else lets a client choose sequence numbers."""
-    now = time.time_ns()
-
-    def part(name: str, seq: int, data: bytes, at: int = now) -> bytes:
-        numbers = (len(name.encode()), at << 1, seq, 0, len(data))  # the time is signed; there are no headers
-        return b"".join([*map(_varint, numbers), name.encode(), data])
-
-    yield b"NATSARC1" + part("state.json", 0, msgspec.json.encode(state))
-    yield part(bucket.prefix + CATALOG, _UNFINISHED.seq, _UNFINISHED.data)
-    catalog = b""
-    for key, seq, data in records:
-        if key == CATALOG:
-            catalog = data
-        else:
-            yield part(bucket.prefix + key, seq, data)
-    yield part(bucket.prefix + CATALOG, state["last_seq"], catalog) + part("", 0, b"", at=0)
-
-
-def _varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*encoded, number])

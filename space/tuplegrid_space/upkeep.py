@@ -174,9 +174,9 @@ async def _without_dead_readers(store: Store, stored: Stored) -> list[Put] | Non
 async def _is_dead(store: Store, holder: str) -> bool:
     now = store.now()
     receipt = read_receipt(await store.bucket.last(f"r.{holder.partition('-')[0]}"))
-    # After an outage every holder looks late, so each gets a whole lease to be heard from.
+    # After an outage every holder looks late, so each gets a few heartbeats' time to be heard from.
     return hold_of(holder) not in receipt.holds or (
-        receipt.alive_until < now and store.bucket.link.steady_for > LEASE
+        receipt.alive_until < now and store.bucket.link.steady_for > LEASE / 2
     )
 
 

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from tuplegrid.cli import display
 from tuplegrid.cli.connecting import Server, SpaceName, State, open_spaces, server_url
 from tuplegrid.cli.terminal import say, show_json
-from tuplegrid_space import backup
+from tuplegrid_space import backup, restore
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.status import observe
 
@@ -107,13 +107,13 @@ def back_up(
         say(f"saved {_describe(backup.back_up(url, name, file))}")
 
 
-@app.command()
-def restore(
+@app.command("restore")
+def restore_(
     file: Annotated[Path, typer.Argument(metavar="FILE")], server: Server = None, state: State = None
 ) -> None:
     """Bring a space back from a backup. No space of its name may exist."""
     with server_url(server, state, create=True) as url:
-        say(f"restored {_describe(backup.restore(url, file))}")
+        say(f"restored {_describe(restore.restore(url, file))}")
 
 
 def _describe(summary: backup.Summary) -> str:

@@ -19,11 +19,13 @@ from tuplegrid_space.errors import Invalid, LeaseExpired, TaskFailed, Unavailabl
 from tuplegrid_space.gate import Gate
 from tuplegrid_space.keys import NONE, Key, Phase, new_id
 from tuplegrid_space.lease import AsyncLease
+from tuplegrid_space.pack import CHUNK_BYTES, Stored
 from tuplegrid_space.space import AsyncSpace
 from tuplegrid_space.template import Is, Template
 
 LEASE_SECONDS = 120.0
 _LOOK_SECONDS = 0.5
+_MOST_READ = 200
 _RESERVED = {"id", "function", "arguments", "master", "python"}
 
 
@@ -59,6 +61,8 @@ class Master:
         self._space, self._store = space, space.store
         self._job = space.job(self.fields["master"])
         self._gate = Gate(space.store)
+        self._read: list[Stored] = []
+        """Outcomes that are left in the space until there are enough to be worth a commit."""
 
     async def start(self) -> Master:
         store = (await self._space).store
@@ -122,13 +126,21 @@ class Master:
             batch = await self._job.next_batch(_LOOK_SECONDS * wait, all_fed=asyncio.Event())
         except TimeoutError:
             batch = []
-        batch += await anext(store.scan(Key(Phase.DEAD, job=self._job.id), page=1), [])
+        dead: list[Stored] = await anext(store.scan(Key(Phase.DEAD, job=self._job.id), page=1), [])
         outcomes = [
             fields_of(entry) | ({"failure": stored.pack.failure.error} if stored.pack.failure else {})
-            for stored in batch
+            for stored in batch + dead
             for entry in await store.entries(stored)
         ]
-        await asyncio.gather(*(store.commit_if_current(Change([stored])) for stored in batch))
+        self._read += batch + dead
+        if (
+            dead
+            or not batch
+            or len(self._read) > _MOST_READ
+            or sum(s.weight for s in self._read) > CHUNK_BYTES
+        ):
+            read, self._read = self._read, []
+            await asyncio.gather(*(store.commit_if_current(Change([stored])) for stored in read))
         return outcomes
 
     async def withdraw(self, id: int | None) -> list[int]:

@@ -17,7 +17,7 @@ from tuplegrid_space.compute.shipping import dumps
 from tuplegrid_space.errors import Invalid
 
 PARTITION_BYTES = 4 * 2**20
-_PARTITIONS = 128
+_PARTITIONS = 64
 """Enough to even out skew, and few enough to cost nothing."""
 _MOST_ITEMS = 100_000
 _LEAST_TEXT_BYTES = 16 * 1024
@@ -31,7 +31,7 @@ def of_items(items: Iterable[Any], size: int | None) -> Iterator[Partition]:
     remaining, done, affordable = iter(items), 0, _MOST_ITEMS if isinstance(items, range) else 1
     while True:
         # Where the length is not known, each is a small share of all that came before.
-        count = size or min(math.ceil((total or 4 * done + 1) / _PARTITIONS), affordable)
+        count = size or min(math.ceil((total or 2 * done + 1) / _PARTITIONS), affordable)
         part = (
             items[done : done + count]
             if isinstance(items, range)
@@ -99,7 +99,7 @@ def of_lines(paths: Sequence[Path], encoding: str) -> Iterator[Partition]:
     """The files are read here, so workers need not see them."""
     total = sum(path.stat().st_size for path in paths) or 1
     # Fewer than for items, since lines cost about the same, and each partition has its own keys to reduce.
-    size = min(max(4 * total // _PARTITIONS, _LEAST_TEXT_BYTES), PARTITION_BYTES)
+    size = min(max(2 * total // _PARTITIONS, _LEAST_TEXT_BYTES), PARTITION_BYTES)
     lines, held = _Lines([], encoding), 0
     for path in paths:
         with path.open("rb") as file:

@@ -259,9 +259,8 @@ class Matrix(_Tiled):
         sides = zip(shape, product._layout.tile, strict=True)
         blocks = list(itertools.product(*(_cut(length, side * _BLOCK_TILES) for length, side in sides)))
         with product._publishing(filled=True):
-            self._space.dataset(blocks, partition_size=1).map(
-                partial(_multiply, self, other, product)
-            ).count()
+            work = self._space.dataset(blocks, partition_size=1).map(partial(_multiply, self, other, product))
+            list(work._then(list)._pass("multiply"))
         return product
 
 
