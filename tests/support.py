@@ -99,10 +99,10 @@ class Scratch:
 class Grid(Scratch):
     """Workers started one by one, with no scaler to interfere."""
 
-    def __init__(self, url, folder):
+    def __init__(self, url, folder, name=None):
         super().__init__(folder)
         self.url = url
-        self.space = Space.connect(new_id(), url)
+        self.space = Space.connect(name or new_id(), url)
         self.workers = []
 
     def define(self, *stages, **spec):

@@ -119,10 +119,8 @@ def test_a_job_goes_on_from_the_middle(grid, three, file, tmp_path):
     until(lambda: grid.calls(n=100))
     back_up(grid.url, grid.space.name, file)
     restore(three, file)
-    elsewhere = Grid(three, tmp_path)
+    elsewhere = Grid(three, tmp_path, grid.space.name)
     try:
-        elsewhere.space.close()
-        elsewhere.space = Space.connect(grid.space.name, three)
         elsewhere.open_gate()
         elsewhere.run(*stages)
         resumed = elsewhere.space.job(job.id)

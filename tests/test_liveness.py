@@ -8,7 +8,7 @@ from tuplegrid_operator.cluster import loop
 from tuplegrid_operator.cluster.api import Picture
 from tuplegrid_operator.cluster.manifests import PIPELINE_LABEL, Settings
 
-PIPELINE = {"metadata": {"uid": "1", "generation": 1}}
+PIPELINE = {"metadata": {"uid": "1", "generation": 1, "namespace": "here", "name": "p"}}
 
 
 class Api:

@@ -22,7 +22,8 @@ from tuplegrid_worker.context import Context, Reject, Retry
 
 if TYPE_CHECKING:
     from tuplegrid.executor import GridExecutor
-    from tuplegrid_space.compute.dataset import AsyncDataset, Dataset
+    from tuplegrid_space.compute.async_dataset import AsyncDataset
+    from tuplegrid_space.compute.dataset import Dataset
     from tuplegrid_space.dead import DeadLetter
     from tuplegrid_space.job import AsyncJob
     from tuplegrid_space.lease import AsyncLease
@@ -49,7 +50,8 @@ else:
         "AsyncBarrier": "tuplegrid_space.structures.barrier",
         "AsyncDictionary": "tuplegrid_space.structures.dictionary",
         "DataStream": "tuplegrid_space.structures.stream",
-        **dict.fromkeys(["AsyncDataset", "Dataset"], "tuplegrid_space.compute.dataset"),
+        "AsyncDataset": "tuplegrid_space.compute.async_dataset",
+        "Dataset": "tuplegrid_space.compute.dataset",
         **dict.fromkeys(["AsyncQuery", "Query"], "tuplegrid_space.query"),
         **dict.fromkeys(["Array", "Matrix"], "tuplegrid_space.structures.array"),
         **dict.fromkeys(["Barrier", "Dictionary"], "tuplegrid_space.structures.sync"),

@@ -34,7 +34,7 @@ from tuplegrid_space.template import Like, Template, as_template
 from tuplegrid_space.transaction import AsyncTransaction
 
 if TYPE_CHECKING:
-    from tuplegrid_space.compute.dataset import AsyncDataset
+    from tuplegrid_space.compute.async_dataset import AsyncDataset
     from tuplegrid_space.sync import Space
 
 T = TypeVar("T")
@@ -246,7 +246,7 @@ class AsyncSpace(Operations):
 
     def dataset(self, *source: Any, **options: Any) -> AsyncDataset:
         """As `Space.dataset`."""
-        from tuplegrid_space.compute.dataset import AsyncDataset
+        from tuplegrid_space.compute.async_dataset import AsyncDataset
 
         return AsyncDataset(self._blocking().dataset(*source, **options))
 

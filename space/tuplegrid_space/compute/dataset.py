@@ -7,12 +7,11 @@ import functools
 import itertools
 import operator
 import os
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 U = TypeVar("U")
 K = TypeVar("K", bound=Hashable)
-P = ParamSpec("P")
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _NONE: Any = object()
@@ -207,49 +205,3 @@ def _first(count: int, items: Iterable[T]) -> list[T]:
 
 def _drafted(kind: str | None, items: Iterable[Any]) -> list[tuple[int, bytes]]:
     return [(0, msgspec.json.encode(filing.draft(items, kind, None, 0)))]
-
-
-def _lazy(method: Callable[Concatenate[Any, P], Dataset[Any]]) -> Callable[Concatenate[Any, P], AsyncDataset]:
-    return lambda self, /, *args, **kwargs: AsyncDataset(method(self._inner, *args, **kwargs))
-
-
-def _threaded(
-    method: Callable[Concatenate[Any, P], T],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    async def call(self: AsyncDataset, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        stopped = threading.Event()
-        try:
-            return await asyncio.to_thread(
-                passes.until, stopped, partial(method, self._inner, *args, **kwargs)
-            )
-        finally:
-            stopped.set()
-
-    return call
-
-
-@dataclass(frozen=True)
-class AsyncDataset:
-    """Its actions are awaited. Each runs in a thread, since a source may block."""
-
-    _inner: Dataset[Any]
-
-    map_partitions = _lazy(Dataset.map_partitions)
-    map = _lazy(Dataset.map)
-    filter = _lazy(Dataset.filter)
-    flat_map = _lazy(Dataset.flat_map)
-    reduce_by_key = _lazy(Dataset.reduce_by_key)
-    group_by = _lazy(Dataset.group_by)
-    frequencies = _lazy(Dataset.frequencies)
-    reduce = _threaded(Dataset.reduce)
-    count = _threaded(Dataset.count)
-    sum = _threaded(Dataset.sum)
-    collect = _threaded(Dataset.collect)
-    take = _threaded(Dataset.take)
-    write = _threaded(Dataset.write)
-
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        parts = self._inner._then(list)._pass("collect")
-        while (part := await asyncio.to_thread(next, parts, None)) is not None:
-            for item in part:
-                yield item
