@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
-from loky import cpu_count
 
 from tuplegrid_operator.scaler import Scaler
 from tuplegrid_space.address import URL_VARIABLE
@@ -54,6 +53,8 @@ class LocalGrid:
         folders: Mapping[str, Path],
         say: Callable[[str], object],
     ):
+        from loky import cpu_count  # slow to import, and most commands start no grid
+
         self.scaler = Scaler(store, pipeline, cpus=cpu_count())
         self._store = store
         self._say = say

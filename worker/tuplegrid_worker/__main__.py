@@ -15,6 +15,7 @@ import msgspec
 import uvloop
 
 from tuplegrid_space.errors import Invalid, TuplegridError
+from tuplegrid_space.lean import import_nats_without_aiohttp
 from tuplegrid_space.tasks import first_of
 from tuplegrid_space.text import PlainFormatter
 from tuplegrid_worker.plan import ASSIGNMENT_VARIABLE, Assignment
@@ -37,8 +38,7 @@ class _Throttle(logging.Filter):
 
 
 async def serve(assignment: Assignment) -> None:
-    # nats-py imports aiohttp if it can, for websockets, at a third of a worker's memory and start-up time.
-    sys.modules["aiohttp"] = None  # type: ignore[assignment]
+    import_nats_without_aiohttp()
     from tuplegrid_space.store import Store
     from tuplegrid_worker.worker import Worker
 

@@ -24,7 +24,6 @@ from tuplegrid.server.state import StateFolder
 from tuplegrid.transfer import Transfer
 from tuplegrid_operator.local import LocalGrid
 from tuplegrid_space.errors import Invalid
-from tuplegrid_space.service.app import serving
 from tuplegrid_space.service.keeper import Keeper
 from tuplegrid_space.space import AsyncSpace
 from tuplegrid_space.store import Store
@@ -66,6 +65,8 @@ class Interrupts:
 
 @asynccontextmanager
 async def service(keeper: Keeper, listen: str, state: StateFolder | None) -> AsyncIterator[None]:
+    from tuplegrid_space.service.app import serving  # slow to import, and most commands serve nothing
+
     token, kept_in = os.environ.get(_TOKEN_VARIABLE), _TOKEN_VARIABLE
     if not token and state:
         token, kept_in = state.secret("token"), str(state.path / "token")
