@@ -76,3 +76,21 @@ async def test_a_state_stays_in_its_place_when_a_lost_commit_gives_back_what_it_
         await (states := space.dictionary("states")).set("key", 1)
         await space.store.release(await anext(space.store.scan(Key())))
         assert await states.get("key") == 1
+
+
+async def test_a_commit_that_a_deposed_leader_refuses_and_the_new_one_stores_happens_once(url, monkeypatch):
+    request_json, refusals = Link.request_json, [Refused({"err_code": 10071})]
+
+    async def answer(link, subject, data, headers=None):
+        reply = await request_json(link, subject, data, headers)
+        if "Nats-Batch-Commit" in (headers or {}) and refusals:
+            raise refusals.pop()
+        return reply
+
+    async with AsyncSpace.connect(new_id(), url) as space:
+        monkeypatch.setattr(Link, "clustered", True)
+        monkeypatch.setattr(Link, "request_json", answer)
+        await space.write(Doc(n=1))
+        await space.store.committer.fold(space.store.committer.client)  # as after ten idle minutes
+        await space.write(Doc(n=2))
+        assert (refusals, await space.count(Doc)) == ([], 2)

@@ -150,8 +150,12 @@ class Committer:
             except NoReply:
                 first = await self._was_stored(receipt) - len(writes)
             except Refused as error:
+                error.raise_if_full()
                 first = 0
-                await self._explain(error, group)
+                if self._bucket.link.clustered:  # a deposed leader may refuse what the new one stores
+                    first = await self._was_stored(receipt, refused=True) - len(writes)
+                if first <= 0:
+                    await self._explain(error, group)
             if first > 0:
                 self._receipt, self._seq = receipt, first + len(writes)
                 _succeed(group, first)
@@ -177,28 +181,30 @@ class Committer:
     def _write_of(self, receipt: Receipt) -> Write:
         return Write(self._key, msgspec.json.encode(receipt), self._seq)
 
-    async def _was_stored(self, receipt: Receipt) -> int:
-        """After a lost reply: the sequence number of the receipt if its batch was stored, or else 0.
+    async def _was_stored(self, receipt: Receipt, *, refused: bool = False) -> int:
+        """The sequence number of the receipt if its batch was stored, or else 0.
 
-        Rewriting the old receipt settles it for good, as a late batch then fails its own check.
+        Only rewriting the old receipt proves that it was not: a late batch then fails its own check.
         """
+        folded = False
 
         async def fence() -> int:
+            nonlocal folded
             try:
                 self._seq = await self._bucket.write([self._write_of(self._receipt)])
                 return 0
             except Refused:
                 record = await self._bucket.last(self._key)
-            if record.seq == self._seq or 0 < record.seq < self._seq:
-                raise NoReply("the batch is still on its way")
             if record.data and read_receipt(record).commit == receipt.commit:
                 return record.seq
-            self._receipt, self._seq = read_receipt(record), record.seq
-            if not record.data:
-                raise OutcomeUnknown("this client was away for too long to learn whether its commit happened")
-            return 0
+            if record.seq > self._seq or (self._seq and not record.seq):
+                self._receipt, self._seq, folded = read_receipt(record), record.seq, folded or not record.data
+            raise NoReply("the batch may still be on its way")
 
-        return await self._bucket.link.persist(fence, patience=math.inf)
+        seq = await self._bucket.link.persist(fence, patience=math.inf)
+        if folded and not (seq or refused):
+            raise OutcomeUnknown("this client was away for too long to learn whether its commit happened")
+        return seq
 
     async def _catch_up(self) -> None:
         """Somebody may have folded this client's receipt, taking it for dead."""
@@ -207,7 +213,6 @@ class Committer:
 
     async def _explain(self, error: Refused, group: list[_Member]) -> None:
         """The server does not say which check failed, so look, and fail only the members that lost."""
-        error.raise_if_full()
         if error.code in _WRONG_SEQUENCE:
             await asyncio.gather(self._catch_up(), *map(self._recheck, group))
         elif error.code not in _TRY_AGAIN:

@@ -27,7 +27,7 @@ def run(options, folder):
         began = time.monotonic()
         _inflict_all(grid, plan(options.seed, options.faults, seconds, options.only), seconds, record)
         with suppress(AssertionError):
-            until(Quota(folder).is_met, timeout=seconds / 2, every=1)
+            until(Quota(folder).is_met, timeout=seconds / 5, every=1)
         record(Loaded, began=began)
         grid.stop("client", _DRAIN_SECONDS)
         _audit(grid.space, record)
