@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import AsyncExitStack
 
+import pytest
+
 from handlers import Doc
 from tuplegrid import AsyncSpace
 from tuplegrid_space.keys import Key, new_id
@@ -63,12 +65,14 @@ async def test_a_pack_that_a_follower_has_before_the_leader_is_not_taken_for_gon
         assert await reader.store.current(packs) == packs
 
 
-async def test_a_client_that_reconnects_to_a_deposed_leader_does_not_believe_it(url, monkeypatch):
+@pytest.mark.parametrize("reconnected", [False, True])
+async def test_a_deposed_leader_that_lacks_a_clients_write_is_not_believed(url, monkeypatch, reconnected):
     async with AsyncSpace.connect(new_id(), url) as space:
         await space.write(Doc(n=1))
         lag_behind(monkeypatch, looks=2)
-        monkeypatch.setattr(Link, "connection", 1)
-        assert await space.store.bucket.next(str(Key()), after=0)
+        monkeypatch.setattr(Link, "connection", int(reconnected))
+        bucket = space.store.bucket
+        assert (await (bucket.last("catalog") if reconnected else bucket.next(str(Key()), after=0))).data
 
 
 async def test_a_state_stays_in_its_place_when_a_lost_commit_gives_back_what_it_took(url):

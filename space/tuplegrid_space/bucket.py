@@ -89,7 +89,8 @@ class Bucket:
         self.seen = 0
         """The highest sequence number known to be committed."""
         self.config: dict[str, Any] = {}
-        self._trusted_connection = 0
+        self._leader_at = (0, 0)
+        """A connection, and how much the leader that answers on it is known to have stored."""
         self._gets = asyncio.Semaphore(_GETS_AT_ONCE)
         self._echo = f"tuplegrid.{space}."
         self._election = f"$JS.EVENT.ADVISORY.STREAM.LEADER_ELECTED.{self.stream}"
@@ -147,6 +148,7 @@ class Bucket:
         return await self._ask_leader({"last_by_subj": self.prefix + key}) or Record(key, 0, b"")
 
     async def next(self, pattern: str, after: int) -> Record | None:
+        await self._await_leader(self.seen)
         return await self._ask_leader({"next_by_subj": self.prefix + pattern, "seq": after + 1})
 
     async def _ask_leader(self, query: dict[str, Any]) -> Record | None:
@@ -154,7 +156,8 @@ class Bucket:
 
         async def ask() -> Any:
             async with self._gets:
-                await self._check_connection()
+                if self._leader_at[0] < self.link.connection:
+                    await self._await_leader(self.seen)
                 return await self.link.request_json(subject, data)
 
         try:
@@ -169,19 +172,20 @@ class Bucket:
         data = base64.b64decode(message.get("data", ""))
         return Record(message["subject"].removeprefix(self.prefix), message["seq"], data)
 
-    async def _check_connection(self) -> None:
-        """A new one may be to a server that is cut off, and does not know yet that it is deposed."""
-        while (connection := self.link.connection) != self._trusted_connection and self.link.clustered:
-            await self._await_leader(self.seen)
-            self._trusted_connection = connection
-
     async def _await_leader(self, seq: int) -> None:
-        """Until it has stored this much. If it stays behind, then the stream has been made anew."""
+        """Until the server that answers as the leader has stored this much.
+
+        A follower can be ahead of it, and one that has been cut off may not know yet that it is deposed.
+        """
         started = time.monotonic()
-        while (await self.info())["state"]["last_seq"] < seq:
-            if (waited := time.monotonic() - started) > _DEPOSED_SECONDS:
-                return
-            await asyncio.sleep(min(0.002 + waited / 4, 0.5))
+        while self.link.clustered and self._leader_at < (self.link.connection, seq):
+            connection, stored = self.link.connection, (await self.info())["state"]["last_seq"]
+            if stored >= seq:
+                self._leader_at = max(self._leader_at, (connection, stored))
+            elif (waited := time.monotonic() - started) < _DEPOSED_SECONDS:
+                await asyncio.sleep(min(0.002 + waited / 4, 0.5))
+            else:  # the stream has been made anew
+                self.seen = seq = stored
 
     async def page(self, pattern: str, after: int, limit: int = 1000) -> list[Record]:
         """The next matching messages, oldest first. Only the leader may say that there are none."""
@@ -193,9 +197,7 @@ class Bucket:
                 "max_bytes": 2**20,
             }
             if records := await self._ask_any_replica(query):
-                # A follower can store a message first, and the leader's next answer must not undo it.
-                if records[-1].seq > self.seen and self.link.clustered:
-                    await self._await_leader(records[-1].seq)
+                await self._await_leader(records[-1].seq)
                 return records
         record = await self.next(pattern, after)
         return [record] if record else []
