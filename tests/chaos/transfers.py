@@ -1,6 +1,7 @@
 """Moves money between accounts in transactions."""
 
 import random
+import time
 from contextlib import suppress
 
 from chaos.history import Attempted, Concluded
@@ -8,6 +9,8 @@ from chaos.workloads import ACCOUNTS
 from tuplegrid import Conflict, Entry, Full, OutcomeUnknown, Unavailable
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.tasks import wait_for
+
+_TICK_SECONDS = 0.1
 
 
 class Account(Entry, index=("number",)):
@@ -24,15 +27,16 @@ class Transfers:
         self._space, self._record = space, record
 
     async def run(self, stopping):
-        while not await wait_for(stopping, 0.1):
+        while not await wait_for(stopping, -time.monotonic() % _TICK_SECONDS):
             with suppress(Conflict, Full, Unavailable):
                 async with self._space.transaction() as transaction:
                     await self._transfer(transaction)
 
     async def _transfer(self, transaction):
+        first = round(time.monotonic() / _TICK_SECONDS)  # so that all clients race for one account
         payer, payee = [
-            await transaction.take(Account.where(number=number), timeout=0.2)
-            for number in random.sample(range(ACCOUNTS), 2)
+            await transaction.take(Account.where(number=number % ACCOUNTS), timeout=0.2)
+            for number in (first, first + random.randrange(1, ACCOUNTS))
         ]
         if not (payer and payee):
             return await transaction.abort()
