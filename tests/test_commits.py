@@ -20,7 +20,7 @@ async def test_60_clients_commit_at_once_though_the_server_allows_50_open_batche
     async def end_batch_once_all_are_open(link, subject, data, headers=None):
         if "Nats-Batch-Commit" in (headers or {}) and link not in waited:
             waited.add(link)
-            await link._client.flush()
+            await request_json(link, "$JS.API.INFO", b"")  # nats-py's flush can overtake what it has queued
             await all_open.wait()
         try:
             return await request_json(link, subject, data, headers)
