@@ -42,6 +42,7 @@ generate: .venv/installed
 images:
 	$(BUILD) -t localhost/tuplegrid:dev .
 	$(BUILD) -t localhost/tuplegrid-crawl:dev examples/crawl
+	$(BUILD) -t localhost/tuplegrid-mining:dev examples/mining
 	$(BUILD) -t localhost/tuplegrid-test:dev -t localhost/tuplegrid-test:next -f tests/cluster/Dockerfile tests
 
 # Uses kubectl's current cluster, which must have the images; see docs/development.md.
@@ -57,5 +58,5 @@ kind: images .venv/installed
 
 # Needs redis-server on PATH.
 bench: .venv-bench/installed
-	cd benchmarks && for each in pipeline space scaling; do ../.venv-bench/bin/python $$each.py || exit; done
-	cd benchmarks && unshare --map-root-user --net sh -c 'ip link set lo up && ../.venv-bench/bin/python executor.py'
+	cd benchmarks && for each in pipeline space wide scaling; do ../.venv-bench/bin/python $$each.py || exit; done
+	cd benchmarks && unshare --map-root-user --net sh -c 'ip link set lo up && ../.venv-bench/bin/python executor.py && ../.venv-bench/bin/python dataflow.py'

@@ -1,6 +1,7 @@
 """The benchmarks' handlers."""
 
 import time
+from collections.abc import Iterator
 
 from tuplegrid import Context, Entry
 
@@ -32,7 +33,7 @@ def work(entry):
     return {"started": started, "ended": time.monotonic()}
 
 
-def count(entries):
+def count(entries: Iterator[dict]):
     return {"count": sum(1 for _ in entries)}
 
 

@@ -109,6 +109,11 @@ def test_state_that_would_not_come_back_as_it_was_is_refused(grid):
     assert "no field 'key' to go by; it has: kye" in errors[0] and "use str(5)" in errors[1]
 
 
+def test_state_in_a_stage_that_keeps_none_is_refused(grid):
+    grid.run({"handler": "running_count"})
+    assert "only kept in a stage with `stateBy`" in grid.failures([{}])[0].error
+
+
 def save(folder, name, *stages, **spec):
     folder.mkdir(exist_ok=True)
     (folder / f"{name}.yaml").write_text(yaml.safe_dump(document(stages, name, **spec)))
@@ -192,6 +197,8 @@ GATHER = {"handler": "total", "gather": {}}
         ([{"handler": "same"}, GATHER, reader("s0", n=1)], "leave none for its other readers"),
         ([{"handler": "same", "take": {"kind": "A", "from": ["s0"]}}], "either a kind or from"),
         ([{"handler": "same", "params": {"p": "x" * 10**5}}], "the limit is 60,000 bytes"),
+        ([GATHER | {"gather": None}], "write gather: {}"),
+        ([{"handler": "same", "broadcast": True}], "did you mean 'write.broadcast'"),
         ([GATHER | {"batch": 2}], "both gather and batch"),
         ([{"handler": "same", "chain": ["a:b"]}], "either a handler"),
     ],

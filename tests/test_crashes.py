@@ -12,8 +12,8 @@ import pytest
 from handlers import Doc
 from support import leftovers, store_of, until
 from tuplegrid import Space
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.link import Refused
+from tuplegrid_space.messages import Write
 from tuplegrid_space.sweeper import Sweeper
 
 

@@ -35,7 +35,8 @@ def test_actions_equal_plain_python(compute, source, size):
     assert dataset.collect() == list(dataset) == odd_squares
     assert (dataset.count(), dataset.sum()) == (len(odd_squares), sum(odd_squares))
     assert dataset.take(5) == odd_squares[:5]
-    assert dataset.map(str).reduce(operator.add, ">") == ">" + "".join(map(str, odd_squares))
+    assert dataset.map(str).reduce(operator.add, default="") == "".join(map(str, odd_squares))
+    assert dataset.fold(lambda seen, n: seen.append(n) or seen, operator.add, []) == odd_squares
     assert dataset.flat_map(lambda n: [n, n]).map_partitions(lambda part: [len(list(part))]).sum() == 2 * (
         size // 2
     )
@@ -75,7 +76,7 @@ def test_files_give_their_lines_however_they_were_saved(compute, tmp_path):
     (tmp_path / "empty.txt").touch()
     assert compute.dataset(files=f"{tmp_path}/**/*.txt").collect() == lines * 3
     (tmp_path / "old[1]").write_bytes("caf\xe9\n".encode("cp1252"))
-    with pytest.raises(Invalid, match=r"old\[1\] is not utf-8 text, at byte 3"):
+    with pytest.raises(Invalid, match=r"old\[1\] cannot be read as utf-8"):
         compute.dataset(files=tmp_path / "old[1]").count()
     assert compute.dataset(files=tmp_path / "old[1]", encoding="cp1252").collect() == ["café"]
 
@@ -183,3 +184,11 @@ def test_the_file_size_and_matrix_examples_are_right():
     sizes = [path.stat().st_size for path in (STDLIB / "email").rglob("*.py")]
     assert int(run("file_size.py", STDLIB / "email", ".py")) == sum(sizes)
     assert "equals NumPy's" in run("matrix_product.py", "2100")
+
+
+def test_a_grid_that_is_left_open_lets_python_exit():
+    program = (
+        "from tuplegrid.testing import *; grid = local_grid(); print(grid.__enter__().dataset([7]).sum())"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("7\n", "")

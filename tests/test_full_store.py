@@ -9,8 +9,8 @@ from support import numbers, sorted_numbers, store_of, until
 from tuplegrid import Full, Space, Template
 from tuplegrid.server.embedded import EmbeddedServer
 from tuplegrid.server.state import StateFolder
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.link import Refused
+from tuplegrid_space.messages import Write
 from tuplegrid_space.outlet import input_kind
 
 CAPACITY = 8 * 2**20

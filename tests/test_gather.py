@@ -22,6 +22,7 @@ def test_it_fires_once_for_each_job_whatever_its_size(grid, handler):
     grid.run({"handler": "fan_out"}, GATHER | {"handler": handler}, watermarks={"high": 2})
     jobs = {size: grid.submit([{"n": size}]) for size in (0, 1, 2, 3, 5000)}
     for size, job in jobs.items():
+        assert job.wait(60) and job.peek() == [total_of(range(size))]
         assert list(job.results(timeout=60)) == [total_of(range(size))]
     assert grid.results([]) == [total_of([])]
     with grid.space.transaction() as transaction:

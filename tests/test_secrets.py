@@ -163,3 +163,9 @@ async def test_a_pipelines_status_and_events_show_none(host, password, monkeypat
     ).step()
     assert "SpaceUnreachable" in repr(shown)
     assert SECRET not in repr(shown) + caplog.text
+
+
+def test_a_url_in_place_of_a_spaces_name_is_not_quoted(url):
+    with pytest.raises(Invalid) as failure:
+        Space.connect(url, url)
+    assert urlsplit(url).password not in str(failure.value)

@@ -20,8 +20,8 @@ from tuplegrid import (
     TooLarge,
     Unavailable,
 )
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.keys import new_id
+from tuplegrid_space.messages import Write
 
 
 class Note(Entry):
@@ -283,16 +283,6 @@ async def test_any_nats_client_can_read_the_bucket(url):
         (key,) = [subject.removeprefix(prefix) for subject in info.state.subjects]
         assert b'{"n":7,"status":"new"}' in (await bucket.get(key)).value
         await client.close()
-
-
-def test_garbage_in_the_bucket_is_set_aside(space):
-    space.write(Doc(n=1))
-    (key,) = leftovers(space)
-    space._run(
-        store_of(space).bucket.write([Write(key + "a", b"\xff not JSON"), Write(key + "b", b'{"origin": 1}')])
-    )
-    assert space.take_many(Doc) == [Doc(n=1)]
-    assert len([key for key in all_keys(space) if key.startswith("x.")]) == 2
 
 
 def test_a_newer_format_is_refused_untouched(url, space):

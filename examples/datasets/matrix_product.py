@@ -1,5 +1,6 @@
 """Multiplies two matrices on the grid, block by block, and compares with NumPy.
 
+pip install 'tuplegrid[numpy]'
 python matrix_product.py 2500
 """
 

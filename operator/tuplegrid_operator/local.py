@@ -145,11 +145,11 @@ class LocalGrid:
             for replica in replicas:
                 self._stop(replica)
 
-    async def kill(self) -> None:
+    def kill(self) -> None:
         for replicas in self._replicas.values():
             for replica in replicas:
                 replica.child.kill()
-        await self.stopped()
+                replica.child.wait()
 
     async def stopped(self) -> None:
         for replicas in self._replicas.values():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import os
 import pkgutil
 import sys
@@ -10,10 +11,10 @@ import tempfile
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 from tuplegrid.files.pipeline import PipelineFile, load
@@ -21,7 +22,7 @@ from tuplegrid.server.embedded import EmbeddedServer
 from tuplegrid.server.state import StateFolder
 from tuplegrid_operator.local import LocalGrid, environment_of
 from tuplegrid_space import compute
-from tuplegrid_space.entry import AnyEntry
+from tuplegrid_space.entry import Any
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.service.keeper import Keeper
 from tuplegrid_space.space import AsyncSpace
@@ -35,16 +36,25 @@ from tuplegrid_worker.runner import Runner
 from tuplegrid_worker.validation import to_pipeline
 from tuplegrid_worker.worker import Worker
 
+T = TypeVar("T")
+
+
+def _kept(stack: ExitStack, value: T) -> Iterator[T]:
+    """A notebook may never leave the block, and after the exit hooks no thread runs that could help to."""
+    atexit.register(stack.close)
+    try:
+        yield value
+    finally:
+        atexit.unregister(stack.close)
+
 
 @contextmanager
 def local_server() -> Iterator[str]:
     """Yields the URL of a real nats-server, which is gone afterwards with all that it stored."""
-    with (
-        tempfile.TemporaryDirectory(prefix="tuplegrid-") as folder,
-        StateFolder(Path(folder)) as state,
-        EmbeddedServer(state) as server,
-    ):
-        yield server.url
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tuplegrid-"))
+        server = stack.enter_context(EmbeddedServer(stack.enter_context(StateFolder(Path(folder)))))
+        yield from _kept(stack, server.url)
 
 
 @contextmanager
@@ -67,16 +77,15 @@ def local_grid(workers: int = 2) -> Iterator[Space]:
         async def stop(_: AsyncSpace) -> None:
             running.cancel()
             await asyncio.gather(running, return_exceptions=True)
-            await grid.kill()
+            grid.kill()
 
         return stop
 
-    with local_server() as url, Space.connect("grid", url) as space:
-        stop = space.run_async(start)
-        try:
-            yield space
-        finally:
-            space.run_async(stop)
+    with ExitStack() as stack:
+        url = stack.enter_context(local_server())
+        space = stack.enter_context(Space.connect("grid", url))
+        stack.callback(space.run_async, space.run_async(start))
+        yield from _kept(stack, space)
 
 
 def run_pipeline(file: str | Path, entries: Iterable[AnyEntry], *, timeout: float | None = 60) -> list[Any]:

@@ -17,11 +17,11 @@ import msgspec
 
 from tuplegrid.files.sink import Sink
 from tuplegrid.files.source import Source
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.change import Change
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.feeder import CHUNK_ENTRIES, Inlet, Input
 from tuplegrid_space.keys import Key, Phase, new_id
+from tuplegrid_space.messages import Write
 from tuplegrid_space.space import AsyncSpace
 
 log = logging.getLogger("tuplegrid")

@@ -21,10 +21,11 @@ from typing import Literal
 
 import msgspec
 
-from tuplegrid_space.bucket import Bucket, Record
+from tuplegrid_space.bucket import Bucket
 from tuplegrid_space.catalog import FORMAT
 from tuplegrid_space.errors import Invalid, Unavailable
 from tuplegrid_space.link import REQUEST_TIMEOUT
+from tuplegrid_space.messages import Record
 from tuplegrid_space.store import Store
 
 _ATTEMPTS = 3

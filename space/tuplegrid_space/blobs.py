@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tuplegrid_space.bucket import Bucket, Write
+from tuplegrid_space.bucket import Bucket
 from tuplegrid_space.change import blob_key
-from tuplegrid_space.errors import Conflict, Full
+from tuplegrid_space.errors import Conflict
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.link import Refused
+from tuplegrid_space.messages import Write
 from tuplegrid_space.pack import CHUNK_BYTES, Blob
 
 PENDING, KEPT = b"pending", b"kept"
@@ -31,7 +32,8 @@ async def upload(bucket: Bucket, chunks: Iterable[bytes]) -> tuple[Blob, Write]:
         try:
             return await bucket.link.persist(lambda: bucket.write([Write(blob_key(blob, part), data)]))
         except Refused as error:
-            raise Full(f"the store has no room for a large entry ({error})") from None
+            error.raise_if_full()
+            raise
 
     pending = await store("ref", PENDING)
     for chunk in chunks:

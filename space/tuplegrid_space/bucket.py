@@ -1,4 +1,7 @@
-"""The KV bucket that holds one space: gets, scans, atomic batches and purges. It knows nothing of entries."""
+"""The KV bucket that holds one space: gets, scans, atomic batches and purges. It knows nothing of entries.
+
+No read returns a message that tuplegrid did not write.
+"""
 
 from __future__ import annotations
 
@@ -15,51 +18,27 @@ import msgspec
 from nats.aio.msg import Msg
 
 from tuplegrid_space.errors import Invalid, NoSuchSpace, Unavailable
-from tuplegrid_space.keys import new_id
+from tuplegrid_space.foreign import set_aside
+from tuplegrid_space.keys import SPACE_NAME, new_id
 from tuplegrid_space.link import Link, NoReply, Refused
+from tuplegrid_space.messages import HEADER, NEW, Record, Write
 
 BATCH_MESSAGES = 1000
 """What a server allows by default."""
-SPACE_NAME = "[A-Za-z0-9][A-Za-z0-9_-]{0,127}"
-NEW_HEADER = "Tuplegrid-New"
 _NO_MESSAGE, _NO_STREAM, _STREAM_EXISTS = 10037, 10059, 10058
 _GETS_AT_ONCE = 48  # each can bring 0.7 MB, and a server drops a client that is 64 MB behind
+_FLUSH_BYTES = 2**19  # on a slow line, more in the socket would delay pings until the connection seemed dead
 _DEPOSED_SECONDS = 25.0  # a leader that is cut off steps down within 20
 
 
-class Record(NamedTuple):
-    """One message. With no data it is a marker: its key has been removed."""
-
-    key: str
-    seq: int
-    data: bytes
-
-
-class Write(NamedTuple):
-    """One message to store, which replaces whatever its key holds. With no data it removes the key."""
-
-    key: str
-    data: bytes = b""
-    expect: int | None = None
-    """The sequence number that the key must be at; 0 if it must not exist."""
-    fresh: bool = False
-    """The key holds no value, so the server is spared looking for one to replace."""
-    new: bool = False
-
-    def headers(self) -> dict[str, str]:
-        # A rollup, and never a TTL or the history limit, is what removes the old value:
-        # with either of those, a consumed entry can come back after a server crash.
-        headers = {} if self.fresh else {"Nats-Rollup": "sub"}
-        if not self.data:
-            headers["KV-Operation"] = "PURGE"
-        if self.expect is not None:
-            headers["Nats-Expected-Last-Subject-Sequence"] = str(self.expect)
-        if self.new:
-            headers[NEW_HEADER] = "1"
-        return headers
+class Found(NamedTuple):
+    record: Record
+    ours: bool
 
 
 def check_space_name(name: str) -> str:
+    if "@" in str(name):  # it must not be quoted
+        raise Invalid("a space's name has no '@'; a server's URL comes after the name")
     if not isinstance(name, str) or not re.fullmatch(SPACE_NAME, name):
         raise Invalid(f"{name!r} is no name for a space: use up to 128 letters, digits, '-' and '_'")
     return name
@@ -145,13 +124,23 @@ class Bucket:
 
     async def last(self, key: str) -> Record:
         """From the leader, so never older than a finished commit. A missing key is a marker at sequence 0."""
-        return await self._ask_leader({"last_by_subj": self.prefix + key}) or Record(key, 0, b"")
+        query = {"last_by_subj": self.prefix + key}
+        if (found := await self._ask_leader(query)) and not found.ours:
+            await set_aside(self, found.record)
+            found = await self._ask_leader(query)
+        return found.record._replace(data=found.record.data * found.ours) if found else Record(key, 0, b"")
 
     async def next(self, pattern: str, after: int) -> Record | None:
+        while (found := await self.next_of_any_writer(pattern, after)) and not found.ours:
+            await set_aside(self, found.record)
+            after = found.record.seq
+        return found.record if found else None
+
+    async def next_of_any_writer(self, pattern: str, after: int) -> Found | None:
         await self._await_leader(self.seen)
         return await self._ask_leader({"next_by_subj": self.prefix + pattern, "seq": after + 1})
 
-    async def _ask_leader(self, query: dict[str, Any]) -> Record | None:
+    async def _ask_leader(self, query: dict[str, Any]) -> Found | None:
         subject, data = f"$JS.API.STREAM.MSG.GET.{self.stream}", msgspec.json.encode(query)
 
         async def ask() -> Any:
@@ -170,7 +159,8 @@ class Bucket:
             raise
         self.seen = max(self.seen, message["seq"])
         data = base64.b64decode(message.get("data", ""))
-        return Record(message["subject"].removeprefix(self.prefix), message["seq"], data)
+        ours = f"\n{HEADER}:".encode() in base64.b64decode(message.get("hdrs", ""))
+        return Found(Record(message["subject"].removeprefix(self.prefix), message["seq"], data), ours)
 
     async def _await_leader(self, seq: int) -> None:
         """Until the server that answers as the leader has stored this much.
@@ -213,31 +203,41 @@ class Bucket:
     async def _ask_any_replica(self, query: dict[str, Any]) -> list[Record] | None:
         subject, data = f"$JS.API.DIRECT.GET.{self.stream}", msgspec.json.encode(query)
 
-        async def ask() -> list[Record] | None:
+        async def ask() -> list[Found] | None:
             *found, end = await self.link.request(subject, data, more_follow=_is_record)
             status = (end.headers or {}).get("Status")
             if status not in ("204", "404", "413"):
                 raise Unavailable(f"JetStream refused a read: {end.headers}")
             if found and status == "404" and "multi_last" in query:
                 raise NoReply("a key was removed while the snapshot was read")
-            return None if status == "413" else [self._record(message) for message in found]
+            return None if status == "413" else [self._found(message) for message in found]
 
-        return await self.link.persist(ask)
+        found = await self.link.persist(ask)
+        if strangers := [record for record, ours in found or () if not ours]:
+            for record in strangers:
+                await set_aside(self, record)
+            found = await self.link.persist(ask)
+        return None if found is None else [record for record, ours in found if ours]
 
-    def _record(self, message: Msg) -> Record:
+    def _found(self, message: Msg) -> Found:
         assert message.headers
         key = message.headers["Nats-Subject"].removeprefix(self.prefix)
-        return Record(key, int(message.headers["Nats-Sequence"]), message.data)
+        return Found(
+            Record(key, int(message.headers["Nats-Sequence"]), message.data), HEADER in message.headers
+        )
 
     async def write(self, writes: Sequence[Write]) -> int:
         """Store all or none, in one try, and return the sequence number of the first."""
-        batch = new_id()
+        batch, unconfirmed = new_id(), 0
         for number, write in enumerate(writes, 1):
             headers = write.headers()
             if len(writes) > 1:  # a lone message is atomic as it is, and far cheaper than a batch
                 headers |= {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
             if number < len(writes):
                 await self.link.publish(self.prefix + write.key, write.data, headers)
+                if (unconfirmed := unconfirmed + len(write.data)) > _FLUSH_BYTES:
+                    await self.link.flush()
+                    unconfirmed = 0
         if len(writes) > 1:
             headers["Nats-Batch-Commit"] = "1"
         last: int = (await self.link.request_json(self.prefix + write.key, write.data, headers))["seq"]
@@ -257,7 +257,7 @@ class Bucket:
         newest = self.seen
         since = datetime.fromtimestamp(moment, UTC).isoformat()
         first_kept = await self._ask_leader({"next_by_subj": self.prefix + pattern, "start_time": since})
-        await self.purge(pattern, first_kept.seq - 1 if first_kept else newest, wait=True)
+        await self.purge(pattern, first_kept.record.seq - 1 if first_kept else newest, wait=True)
 
     def following_the_leader(self) -> AbstractAsyncContextManager[None]:
         """What is asked during an election is never answered, so ask again when it ends."""
@@ -274,10 +274,10 @@ class Bucket:
         def dispatch(message: Msg) -> None:
             if message.subject == self._election:
                 missed()
-            elif message.headers and "Nats-Sequence" in message.headers:
+            elif message.headers and HEADER in message.headers and "Nats-Sequence" in message.headers:
                 key = message.subject.removeprefix(self._echo)
                 record = Record(key, int(message.headers["Nats-Sequence"]), message.data)
-                receive(record, NEW_HEADER in message.headers)
+                receive(record, message.headers[HEADER] == NEW)
 
         async with self.link.subscribed(
             [self._election, *(self._echo + p for p in patterns)], dispatch, missed

@@ -14,7 +14,6 @@ from contextlib import suppress
 from tuplegrid_space.bucket import Bucket
 from tuplegrid_space.change import Change
 from tuplegrid_space.errors import Full, Unavailable
-from tuplegrid_space.keys import State
 from tuplegrid_space.limits import MIB
 from tuplegrid_space.pack import Stored
 
@@ -38,9 +37,12 @@ class Capacity:
 
     async def admit(self, change: Change) -> None:
         """Raises Full. It waits for the server only when the change is large for the room that is left."""
-        if (growth := _growth(change, self._bucket.now())) <= 0:
-            return
-        share = FOR_GROWTH if change.takes else FOR_NEW_WORK
+        if (growth := _growth(change, self._bucket.now())) > 0:
+            await self.reserve(
+                growth, FOR_GROWTH if any(stored.size for stored in change.takes) else FOR_NEW_WORK
+            )
+
+    async def reserve(self, growth: int, share: float = FOR_NEW_WORK) -> None:
         if not self._looking or (self._added + growth) * _WRITERS > self._limit * share - self._used:
             await asyncio.shield(self._look_soon())
         elif time.monotonic() > self._looked_at + _FRESH_SECONDS:
@@ -71,10 +73,7 @@ class Capacity:
 
 def _growth(change: Change, now: float) -> int:
     """About how many bytes it adds. Moving entries, or putting them back, counts as nothing."""
-    if not any(
-        new or key.state == State.FIXED or (pack.due > now and not change.takes)
-        for key, pack, new in change.puts
-    ):
+    if not any(new or (pack.due > now and not change.takes) for key, pack, new in change.puts):
         return 0
     written = sum(Stored(key, pack, 0).weight + _KEY_BYTES for key, pack, _ in change.puts)
     return written - sum(stored.weight + _KEY_BYTES for stored in change.takes)

@@ -13,8 +13,9 @@ from functools import cached_property
 
 import msgspec
 
-from tuplegrid_space.bucket import Bucket, Record
+from tuplegrid_space.bucket import Bucket
 from tuplegrid_space.keys import Key, Phase
+from tuplegrid_space.messages import Record
 
 FOLDED = "r.folded"
 LEASE = 10.0

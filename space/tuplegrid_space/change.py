@@ -6,11 +6,11 @@ from collections import Counter
 
 import msgspec
 
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.census import Tallies, add_tallies
 from tuplegrid_space.errors import Conflict
 from tuplegrid_space.filing import Drafts
 from tuplegrid_space.keys import Key
+from tuplegrid_space.messages import Write
 from tuplegrid_space.pack import Put, Stored, encode_pack
 
 

@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket, Write
+from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket
 from tuplegrid_space.census import FOLDED, LEASE, Receipt, Report, Tallies, read_receipt
 from tuplegrid_space.errors import Conflict, OutcomeUnknown, TuplegridError, Unavailable
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.link import NoReply, Refused
+from tuplegrid_space.messages import Write
 from tuplegrid_space.tasks import wait_for, when_there_is_room
 
 BATCH_BYTES = 8 * 2**20

@@ -16,9 +16,10 @@ from contextlib import AbstractAsyncContextManager, suppress
 import msgspec
 from nats.aio.msg import Msg
 
-from tuplegrid_space.bucket import Record
-from tuplegrid_space.keys import Key, Phase, State
+from tuplegrid_space.foreign import set_aside
+from tuplegrid_space.keys import Key, Phase, State, digest
 from tuplegrid_space.link import NoReply, Refused
+from tuplegrid_space.messages import HEADER, Record
 from tuplegrid_space.pack import Stored, parse
 from tuplegrid_space.store import Store
 from tuplegrid_space.upkeep import rewrite_one, struck
@@ -44,7 +45,7 @@ class Feed:
         self._wake = wake
         self._pattern = Key(Phase.WORK, state, lane)
         self._prefix = f"e.{Phase.WORK}.{state}.{lane}."
-        self._consumer = f"{store.bucket.stream}.{state}-{lane}"
+        self._consumer = f"{store.bucket.stream}.{state}-{digest(lane)}"  # a name has at most 255 bytes
         self._inbox = store.bucket.link.new_inbox()
         self._exists = False
         self._asked = 0
@@ -76,15 +77,20 @@ class Feed:
         else:
             self._asked -= 1
             self._untidy = True
-            if message.data:
-                ack = message.reply.split(".")  # in its short form, or with a domain and account
-                key = message.subject.removeprefix(self._store.bucket.prefix)
-                record = Record(key, int(ack[5 if len(ack) == 9 else 7]), message.data)
-                try:
-                    self._receive(parse(*record))
-                except ValueError:
-                    self._store.in_background(self._store.unpack(record))
+            ack = message.reply.split(".")  # in its short form, or with a domain and account
+            key = message.subject.removeprefix(self._store.bucket.prefix)
+            self._deliver(
+                Record(key, int(ack[5 if len(ack) == 9 else 7]), message.data), message.headers or {}
+            )
         self._wake()
+
+    def _deliver(self, record: Record, headers: Container[str]) -> None:
+        with suppress(ValueError):
+            if HEADER in headers:
+                if record.data:
+                    self._receive(parse(*record))
+                return
+        self._store.in_background(set_aside(self._store.bucket, record))
 
     async def ask(self, wanted: int) -> None:
         """See that about this many packs are on order."""

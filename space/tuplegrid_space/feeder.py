@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.catalog import BARRIER, Queue
 from tuplegrid_space.change import Change
 from tuplegrid_space.durations import Duration, deadline_of
@@ -20,6 +19,7 @@ from tuplegrid_space.filing import Drafts
 from tuplegrid_space.gate import Gate
 from tuplegrid_space.job import AsyncJob
 from tuplegrid_space.keys import State
+from tuplegrid_space.messages import Write
 from tuplegrid_space.outlet import Outlet, input_kind
 from tuplegrid_space.store import Store
 from tuplegrid_space.template import canonical, equalities, matches

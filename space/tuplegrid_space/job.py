@@ -22,6 +22,7 @@ from tuplegrid_space.entry import class_for, decode
 from tuplegrid_space.errors import Invalid, JobFailed
 from tuplegrid_space.keys import Key, Phase, State
 from tuplegrid_space.pack import Put, Stored
+from tuplegrid_space.search import Seen
 from tuplegrid_space.store import Store
 from tuplegrid_space.tasks import wait_for
 from tuplegrid_space.trail import Trail
@@ -180,6 +181,16 @@ class AsyncJob:
             finally:
                 if batch is self._batch:
                     self.settle_soon()
+
+    async def peek(self, cls: type[Any] = object) -> list[Any]:
+        """The results so far, which stay in the space until `results` or `cancel` removes them."""
+        store, seen = self._store, Seen()
+        results: list[Any] = []
+        async for packs in store.scan(Key(Phase.REST, State.READY, job=self.id)):
+            for stored in await store.current(packs):
+                entries, wanted = await store.entries(stored), class_for(stored.kind, cls)
+                results += [decode(entries[i], wanted) for i in seen.add(stored, range(stored.size))]
+        return results
 
     def dead_letters(self) -> AsyncIterator[DeadLetter]:
         return DeadLetters(self._store).list(job=self.id)

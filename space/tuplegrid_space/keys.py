@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote
 from tuplegrid_space.template import canonical
 
 NONE = "_"
+SPACE_NAME = "^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$"
 
 
 class Phase(StrEnum):

@@ -29,6 +29,9 @@ COMMIT_SIZE = Limit("the size of the entries written in one commit", 1024 * MIB,
 COMMIT_KEYS = Limit("the number of separate takes, reads and entries over 512 KiB in one commit", 900)
 KIND_LENGTH = Limit("the length of a kind's name", 200, "bytes")
 INDEXED_FIELDS = Limit("the number of a kind's indexed fields", 16)
+CATALOG_SIZE = Limit(
+    "the size of a space's catalog of stages and of kinds with an index or bases", 10**6, "bytes"
+)
 REQUEST_SIZE = Limit("the size of an HTTP request", 64 * MIB, "bytes")
 GROUPED_SIZE = Limit("the size of one job's entries in a gather stage with `by`", 400 * MIB, "bytes")
 PARTITION_SIZE = Limit("the size of one item, line or bucket of keys in a dataset", 180 * MIB, "bytes")

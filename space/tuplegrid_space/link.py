@@ -30,6 +30,7 @@ log = logging.getLogger("tuplegrid")
 OLDEST_SERVER = (2, 15, 1)
 REQUEST_TIMEOUT = 3.0
 _ELECTION_SECONDS = 10.0
+_DENIED = "permissions violation"
 _NO_ROOM = (10002, 10023, 10028, 10047, 10077)
 _PASSING = (10008, 10039, 10076, 10118, 10167)
 """JetStream has no leader, is shutting down (two codes), has the stream offline, or has a full queue."""
@@ -62,6 +63,23 @@ def _is_passing(error: dict[str, Any]) -> bool:
     return error.get("err_code") in _PASSING or error.get("description") == "store is closed"
 
 
+class _Client(Client):
+    async def _process_err(self, err_msg: str) -> None:
+        """After most of a server's errors nats-py would close for good. It is to connect again."""
+        if _DENIED in err_msg:
+            await super()._process_err(err_msg)
+        else:
+            await self._process_op_err(nats.errors.Error(err_msg))
+
+
+def _unfit(server: dict[str, Any]) -> str | None:
+    if not server.get("jetstream"):
+        return "runs without JetStream"
+    if server["max_payload"] < 2**20:
+        return "has a max_payload below its default of 1 MiB, which tuplegrid needs"
+    return too_old(server["version"])
+
+
 class Link:
     def __init__(self, address: Address, patience: float) -> None:
         self.address = address
@@ -69,12 +87,13 @@ class Link:
         """How long a call waits out a lost server before it raises."""
         self.troubled_at = -math.inf
         self.on_reconnect: list[Callable[[], object]] = []
-        self._client = Client()
+        self._client = _Client()
         self._connected_at = -math.inf
         self._inbox = self._client.new_inbox()
         self._tokens = itertools.count()
         self._awaited: dict[str, tuple[asyncio.Future[list[Msg]], list[Msg], Callable[[Msg], bool]]] = {}
         self._last_error: BaseException | None = None
+        self._denied = ""
 
     async def open(self) -> Link:
         try:
@@ -97,7 +116,7 @@ class Link:
                 f"cannot connect to {self.address}: {str(cause) or 'no NATS server answers there'}"
             ) from None
         self._client.options["max_reconnect_attempts"] = -1  # only the first connection may give up
-        if problem := too_old(self._client._server_info["version"]):
+        if problem := _unfit(self._client._server_info):
             await self.close()
             raise Unavailable(f"nats-server at {self.address} {problem}")
         self._bound_stalled_writes()
@@ -139,6 +158,8 @@ class Link:
         if not (self._last_error and isinstance(error, OSError)):
             self._last_error = error
         log.debug("NATS: %s", error)
+        if _DENIED in str(error):  # the server drops the request, which would look like an outage
+            self._denied = f" ({error})"
 
     async def _on_disconnect(self) -> None:
         self.troubled_at = time.monotonic()
@@ -173,6 +194,13 @@ class Link:
         except nats.errors.Error as error:
             raise Unavailable(f"cannot use {self.address}: {self._client.last_error or error}") from None
 
+    async def flush(self) -> None:
+        """Wait until the server has read all that was published."""
+        try:
+            await self._client.flush(2 * REQUEST_TIMEOUT)  # type: ignore[arg-type]
+        except nats.errors.Error:
+            raise NoReply("the server does not answer") from None
+
     async def request(
         self,
         subject: str,
@@ -190,7 +218,7 @@ class Link:
                 replies = await future
         except TimeoutError:
             self.troubled_at = time.monotonic()
-            raise NoReply("the server does not answer") from None
+            raise NoReply(f"the server does not answer{self._denied}") from None
         finally:
             del self._awaited[reply]
         if not replies[0].data and (replies[0].headers or {}).get("Status") == "503":

@@ -19,9 +19,14 @@ class Takes(Enum):
     ONE = auto()
     LIST = auto()
     STREAM = auto()
+    ASYNC_STREAM = auto()
 
 
-_STREAMS = (abc.Iterator, abc.Iterable, abc.AsyncIterator, abc.AsyncIterable)
+_SHAPES: dict[Any, Takes] = {
+    **dict.fromkeys([list, abc.Sequence], Takes.LIST),
+    **dict.fromkeys([abc.Iterator, abc.Iterable], Takes.STREAM),
+    **dict.fromkeys([abc.AsyncIterator, abc.AsyncIterable], Takes.ASYNC_STREAM),
+}
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,10 @@ def processor(
         more = "at most one more parameter, annotated tuplegrid.Context" if context else "nothing else"
         raise Invalid(f"{name} must take the entry, and {more}") from None
     hint = next(iter(hints.values()))
-    if (shape := typing.get_origin(hint) or hint) in (list, abc.Sequence, *_STREAMS):
-        takes, hint = (
-            Takes.STREAM if shape in _STREAMS else Takes.LIST,
-            next(iter(typing.get_args(hint)), None),
-        )
+    if shape := next(
+        (each for cls, each in _SHAPES.items() if cls is (typing.get_origin(hint) or hint)), None
+    ):
+        takes, hint = shape, next(iter(typing.get_args(hint)), None)
     elif _class_of(hint):
         takes = Takes.ONE
     is_async = any(
@@ -131,9 +135,9 @@ def pipe_async(
 
 async def _through_async(link: Processor, items: AsyncIterable[Any], context: object) -> AsyncIterator[Any]:
     arguments: AsyncIterator[Any] = (link.adapt(item) async for item in items)
-    if link.takes is Takes.STREAM and link.is_async:
+    if link.takes is Takes.ASYNC_STREAM:
         arguments = async_outputs_of([arguments])
-    elif link.takes is not Takes.ONE:  # a sync function cannot wait for its next entry
+    elif link.takes is not Takes.ONE:  # a plain iterator cannot wait for its next entry
         whole = [argument async for argument in arguments]
         arguments = async_outputs_of([whole if link.takes is Takes.LIST else iter(whole)])
     async for argument in arguments:

@@ -21,7 +21,7 @@ def chain_of(
     for link in chain:
         if sync and link.is_async:
             raise Invalid("an async processor needs the query of an AsyncSpace")
-        streams = link.takes is Takes.ONE or (link.takes is Takes.STREAM and (sync or link.is_async))
+        streams = link.takes in (Takes.ONE, Takes.STREAM if sync else Takes.ASYNC_STREAM)
         if not streams and timeout is None:
             wanted = "an Iterator" if sync else "an AsyncIterator"
             raise Invalid(f"a processor would wait for the end of an endless query; have it take {wanted}")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.keys import name_token
 from tuplegrid_space.link import NoReply, Refused
+from tuplegrid_space.messages import Write
 from tuplegrid_space.store import Store
 
 _SHARE_SECONDS = 0.05

@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tuplegrid_space import filing
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.change import Change
 from tuplegrid_space.dead import DeadLetters
 from tuplegrid_space.durations import Duration, deadline_of
@@ -22,6 +21,7 @@ from tuplegrid_space.job import AsyncJob
 from tuplegrid_space.keys import NONE, Key, State, digest, new_id, token_name
 from tuplegrid_space.lease import AsyncLease
 from tuplegrid_space.listener import AsyncListener
+from tuplegrid_space.messages import Write
 from tuplegrid_space.operations import Operations
 from tuplegrid_space.pack import Stored
 from tuplegrid_space.query import AsyncQuery, chain_of

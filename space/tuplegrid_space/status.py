@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import msgspec
 
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.catalog import Catalog, Station
 from tuplegrid_space.census import Census, Report
 from tuplegrid_space.change import Change
 from tuplegrid_space.holders import is_timed
 from tuplegrid_space.keys import NONE, Key, Phase, State, token_name
+from tuplegrid_space.messages import Write
 from tuplegrid_space.search import READABLE
 from tuplegrid_space.store import Store
 from tuplegrid_space.tallies import CPU_SECONDS, FEEDS, TASKS, Outcome

@@ -13,7 +13,7 @@ import msgspec
 
 from tuplegrid_space import blobs, limits, manifest
 from tuplegrid_space.address import Address
-from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket, Record, Write
+from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket
 from tuplegrid_space.capacity import Capacity
 from tuplegrid_space.catalog import FORMAT, Catalog
 from tuplegrid_space.census import Census, take_census
@@ -21,8 +21,10 @@ from tuplegrid_space.change import Change, to_counts, to_writes
 from tuplegrid_space.committer import BATCH_BYTES, Committer
 from tuplegrid_space.errors import Conflict, Full, TuplegridError, Unavailable
 from tuplegrid_space.filing import Drafts, file_drafts, freed, shared, whole
-from tuplegrid_space.keys import Key, State, new_id
+from tuplegrid_space.foreign import set_aside
+from tuplegrid_space.keys import Key, State
 from tuplegrid_space.link import Link, NoReply, Refused
+from tuplegrid_space.messages import Record, Write
 from tuplegrid_space.pack import CHUNK_BYTES, Put, Stored, parse
 from tuplegrid_space.tasks import wait_for
 
@@ -42,7 +44,7 @@ class Store:
         """How many new entries this client has written to each queue."""
         self.swept: tuple[str, ...] = ()
         """Key prefixes whose markers this client erases in bulk, and so not one by one."""
-        self._capacity = Capacity(self.bucket)
+        self.capacity = Capacity(self.bucket)
         self._catalog_seq = 0
         self._releasing_reads = asyncio.Lock()
         self._services = AsyncExitStack()
@@ -127,6 +129,7 @@ class Store:
             edited = msgspec.json.encode(edit(self.catalog))
             if self._catalog_seq and msgspec.json.decode(edited, type=Catalog) == self.catalog:
                 return
+            limits.CATALOG_SIZE.check(len(edited))
             try:
                 await self.bucket.write([Write(CATALOG, edited, self._catalog_seq)])
             except Refused as error:
@@ -146,7 +149,7 @@ class Store:
         drafted = await self.file(change.drafts) if change.drafts else []
         change = Change(change.takes, change.puts + drafted, [], list(change.notes), change.tallies)
         new = [put for put in change.puts if put.new]
-        await self._capacity.admit(change)
+        await self.capacity.admit(change)
         await self._move_out_large_entries(change)
         writes = to_writes(change)
         oversized = len(writes) >= BATCH_MESSAGES or sum(len(write.data) for write in writes) > BATCH_BYTES
@@ -275,20 +278,14 @@ class Store:
         await self.bucket.purge(key.removesuffix("ref") + "*" if key.startswith("b.") else key, marker)
 
     async def unpack(self, record: Record) -> Stored | None:
-        """The pack in a message. Anything else that another NATS client put there is set aside."""
+        """The pack in a message. A damaged one is set aside."""
         if not record.data:
             return None
         try:
             return parse(*record)
-        except ValueError as error:
-            log.warning("setting aside %r, which tuplegrid did not write: %s", record.key, error)
-            await self.set_aside(record)
+        except ValueError:
+            await set_aside(self.bucket, record)
             return None
-
-    async def set_aside(self, record: Record) -> None:
-        writes = [Write(f"x.{record.seq}.{new_id()}", record.data), Write(record.key, expect=record.seq)]
-        with suppress(Conflict):
-            await self._erase_markers(writes, await self.committer.commit(writes, {}, {}))
 
     async def get(self, key: Key) -> Stored | None:
         return await self.unpack(await self.bucket.last(str(key)))

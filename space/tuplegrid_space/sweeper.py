@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from tuplegrid_space import blobs
-from tuplegrid_space.bucket import Record, Write
 from tuplegrid_space.change import Change
 from tuplegrid_space.keys import State
+from tuplegrid_space.messages import Record, Write
 from tuplegrid_space.store import Store
 from tuplegrid_space.upkeep import report_orphans
 

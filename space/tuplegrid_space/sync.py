@@ -44,6 +44,7 @@ class Lease(Shell[AsyncLease]):
 class Job(Shell[AsyncJob]):
     done = blocking(AsyncJob.done)
     wait = blocking(AsyncJob.wait)
+    peek = blocking(AsyncJob.peek)
     seal = blocking(AsyncJob.seal)
     cancel = blocking(AsyncJob.cancel)
 

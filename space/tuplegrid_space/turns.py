@@ -7,9 +7,9 @@ with a check that it does not exist, so a group never has two.
 from __future__ import annotations
 
 from tuplegrid_space import filing
-from tuplegrid_space.bucket import Write
 from tuplegrid_space.change import Change
 from tuplegrid_space.keys import Key, Phase, State
+from tuplegrid_space.messages import Write
 from tuplegrid_space.store import Store
 
 

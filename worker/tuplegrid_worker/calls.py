@@ -125,6 +125,8 @@ class Caller:
 
     def success(self, outputs: Outputs, keywords: dict[str, Context], change: Any) -> Detail | None:
         context = next(iter(keywords.values())) if keywords else None
+        if context and context.state and not self._stage.state_by:
+            raise Unusable("context.state is only kept in a stage with `stateBy`; give it one")
         if (
             change is None
             and not any(outputs.schemas)

@@ -24,7 +24,7 @@ from tuplegrid_worker.plan import Assignment, takes_all_of
 def load(assignment: Assignment) -> Processor:
     """All that the stage does, as one function."""
     stage = assignment.stage
-    takes = Takes.STREAM if stage.gather else Takes.LIST if stage.batch else Takes.ONE
+    takes = Takes.LIST if stage.gather or stage.batch else Takes.ONE
     compute.running_in = "execute" if stage.execute else "handler"
     if stage.command:
         from tuplegrid_worker.command import Command
@@ -64,6 +64,10 @@ def _check_ends(assignment: Assignment, reference: str, chain: list[Processor]) 
     stage, first, last = assignment.stage, chain[0], chain[-1].function
     if first.takes is Takes.LIST and not (stage.batch or stage.gather):
         raise Invalid(f"{reference} takes a list, so its stage needs `batch`, such as batch: 64")
+    if stage.gather and all(link.takes is Takes.ONE for link in chain):
+        raise Invalid(
+            f"a gather gives all its entries at once; annotate {reference}'s as list[...] or Iterator[...]"
+        )
     if stage.state_by and not any(link.context_parameter for link in chain):
         raise Invalid(f"{reference} needs a parameter annotated tuplegrid.Context, to reach context.state")
     if first.entry_class is not dict and stage.take and stage.take.kind == first.entry_class.__schema__.kind:

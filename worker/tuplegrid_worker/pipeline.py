@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from tuplegrid_space.keys import SPACE_NAME
+
 GROUP, VERSION = "tuplegrid.dev", "v1alpha1"
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
@@ -44,7 +46,8 @@ class Take(_Model):
         KindName | None, doc("The kind of entry to take, such as Document. Its subtypes match too.")
     ] = None
     from_: Annotated[
-        list[Name], doc("In place of a kind, a list of the stages whose outputs to take.", max_length=64)
+        list[Name],
+        doc("In place of a kind, the stages whose outputs to take, such as [read].", max_length=64),
     ] = field(default_factory=list, name="from")
     where: Annotated[
         Free,
@@ -126,12 +129,13 @@ class Stage(_Model):
     handler: Annotated[Reference | None, doc("The function to call, as module:function.")] = None
     chain: Annotated[
         Annotated[list[Reference], Meta(min_length=1, max_length=64)] | None,
-        doc(
-            "In place of a handler, a list of them, which stream into each other with nothing stored between."
-        ),
+        doc("In place of a handler, a list such as [mod:a, mod:b], which stream into each other."),
     ] = None
     pipeline: Annotated[
-        Nested | None, doc("In place of a handler, another Pipeline. `params` then replaces its spec.params.")
+        Nested | None,
+        doc(
+            "In place of a handler, another Pipeline, such as {name: other}. `params` then replaces its spec.params."
+        ),
     ] = None
     command: Annotated[
         Annotated[list[str], Meta(min_length=1)] | None,
@@ -164,7 +168,9 @@ class Stage(_Model):
     ] = None
     gather: Annotated[
         Gather | None,
-        doc("Wait until a job has nothing left upstream, and call the handler once with all its entries."),
+        doc(
+            "Such as {} or {by: city}: once a job has nothing left upstream, the handler gets all its entries."
+        ),
     ] = None
     timeout: Annotated[
         Duration | None, doc("Stop and fail a call after this long, such as 30s or 1h30m.")
@@ -194,7 +200,7 @@ class Stage(_Model):
 class Spec(_Model):
     stages: Annotated[list[Stage], doc("From 1 to 64 stages. Input goes to the first.", min_length=1)]
     space: Annotated[
-        Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=128)] | None,
+        Annotated[str, Meta(pattern=SPACE_NAME, max_length=128)] | None,
         doc(
             "Letters, digits, '-' and '_'; by default the pipeline's name. Pipelines in one space share its entries."
         ),

@@ -40,6 +40,11 @@ def to_pipeline(data: Any) -> Pipeline:
         pipeline = msgspec.convert(data, Pipeline)
     except msgspec.ValidationError as error:
         raise _explained(str(error)) from None
+    for position, stage in enumerate(data["spec"]["stages"]):
+        if stage.get("gather", {}) is None:
+            raise BadSpec(
+                ("spec", "stages", position, "gather"), "with no value this is ignored; write gather: {}"
+            )
     for problem in _problems(pipeline):
         raise problem
     return pipeline
@@ -51,7 +56,8 @@ def _explained(message: str) -> BadSpec:
     named = re.search(r"(unknown|missing required) field `(.*)`", problem, re.DOTALL)
     if named and named[1] == "unknown":
         known = list(_fields_at(path))
-        guess = difflib.get_close_matches(named[2], known, n=1)
+        deeper = [f"{each}.{named[2]}" for each in known if named[2] in _fields_at((*path, each))]
+        guess = deeper or difflib.get_close_matches(named[2], known, n=1)
         fix = f"did you mean {guess[0]!r}?" if guess else f"the fields here are {', '.join(known)}"
         return BadSpec((*path, named[2]), f"there is no such field; {fix}")
     if named:
@@ -59,7 +65,8 @@ def _explained(message: str) -> BadSpec:
     problem = re.sub(r"Expected `str` matching regex .*", "this is not in the right form", problem).replace(
         "`", ""
     )
-    fix = _fields_at(path[:-1]).get(path[-1], "") if path and isinstance(path[-1], str) else ""
+    field = path[:-1] if path and isinstance(path[-1], int) else path
+    fix = _fields_at(field[:-1]).get(str(field[-1]), "") if field else ""
     return BadSpec(path, f"{problem[0].lower()}{problem[1:]}. {fix}".strip())
 
 

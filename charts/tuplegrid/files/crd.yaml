@@ -66,8 +66,7 @@ versions:
                     maxLength: 256
                     pattern: ^[^\s:/]+:[^\s:]+$
                   chain:
-                    description: In place of a handler, a list of them, which stream into each other with nothing
-                      stored between.
+                    description: In place of a handler, a list such as [mod:a, mod:b], which stream into each other.
                     type: array
                     items:
                       type: string
@@ -90,7 +89,8 @@ versions:
                         minLength: 1
                     required:
                     - name
-                    description: In place of a handler, another Pipeline. `params` then replaces its spec.params.
+                    description: 'In place of a handler, another Pipeline, such as {name: other}. `params` then
+                      replaces its spec.params.'
                   command:
                     description: In place of a handler, a program and its arguments. It exchanges JSON lines on
                       stdin and stdout.
@@ -118,7 +118,7 @@ versions:
                         maxLength: 200
                         minLength: 1
                       from:
-                        description: In place of a kind, a list of the stages whose outputs to take.
+                        description: In place of a kind, the stages whose outputs to take, such as [read].
                         type: array
                         items:
                           type: string
@@ -190,8 +190,8 @@ versions:
                         - skip
                         default: fail
                         type: string
-                    description: Wait until a job has nothing left upstream, and call the handler once with all
-                      its entries.
+                    description: 'Such as {} or {by: city}: once a job has nothing left upstream, the handler gets
+                      all its entries.'
                   timeout:
                     description: Stop and fail a call after this long, such as 30s or 1h30m.
                     type: string
@@ -328,7 +328,7 @@ versions:
                 share its entries.
               type: string
               maxLength: 128
-              pattern: ^[A-Za-z0-9][A-Za-z0-9_-]*$
+              pattern: ^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$
             image:
               description: 'Kubernetes only: an image with tuplegrid and the handlers.'
               type: string

@@ -103,9 +103,8 @@ async def run(
             say(
                 f"resuming: {transfer.fed.count:,} entries were fed, and {transfer.collected.count:,} results written"
             )
-        for assignment in assignments(pipeline) if files and files.fresh else ():
-            if assignment.stage.state_by:
-                await space.dictionary(assignment.id).clear()
+        if files:
+            await _settle_state(space, loaded, files.fresh)
         grid = LocalGrid(space.store, url, pipeline, loaded.folders, say)
         await grid.scaler.register()
         await stack.enter_async_context(service(Keeper(url, only=pipeline.space), listen, state))
@@ -126,6 +125,16 @@ async def run(
             say("interrupted; give the same command again to resume")
             return 128 + interrupts.last
         return await _conclude(space, transfer, started)
+
+
+async def _settle_state(space: AsyncSpace, loaded: PipelineFile, fresh: bool) -> None:
+    for assignment in (each for each in assignments(loaded.pipeline) if each.stage.state_by):
+        if fresh:
+            await space.dictionary(assignment.id).clear()
+        elif keys := await space.dictionary(assignment.id).count():
+            say(
+                f"{assignment.stage.name} goes on from its state for {keys:,} key(s); --fresh would clear that"
+            )
 
 
 async def _free_what_the_last_run_held(store: Store) -> None:

@@ -49,6 +49,7 @@ class AsyncDataset:
     group_by = _lazy(Dataset.group_by)
     frequencies = _lazy(Dataset.frequencies)
     reduce = _threaded(Dataset.reduce)
+    fold = _threaded(Dataset.fold)
     count = _threaded(Dataset.count)
     sum = _threaded(Dataset.sum)
     collect = _threaded(Dataset.collect)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import functools
 import itertools
 import operator
@@ -69,16 +70,18 @@ class Dataset(Generic[T]):
         """Each distinct item, with how often it occurs."""
         return self._by_key(shuffle.counted, operator.add)
 
-    def reduce(self, function: Callable[[T, T], T], initial: T = _NONE) -> T:
-        """`function` must be associative. `initial` is used once."""
-        partials = self._then(partial(_reduced, _checked(function)))._pass("reduce")
-        with closing(partials):
-            values = itertools.chain(
-                [] if initial is _NONE else [initial], itertools.chain.from_iterable(partials)
-            )
-            if not (result := _reduced(function, values)):
-                raise Invalid("an empty dataset cannot be reduced without an `initial` value")
-        return result[0]
+    def reduce(self, function: Callable[[T, T], T], *, default: T = _NONE) -> T:
+        """`function` must be associative, since it also joins the partitions' results. For any other, use `fold`."""
+        with closing(self._then(partial(_reduced, _checked(function)))._pass("reduce")) as partials:
+            result = _reduced(function, itertools.chain.from_iterable(partials))
+        if not result and default is _NONE:
+            raise Invalid("an empty dataset cannot be reduced without a `default`")
+        return result[0] if result else default
+
+    def fold(self, function: Callable[[U, T], U], combine: Callable[[U, U], U], initial: U) -> U:
+        """Each partition is folded from its own copy of `initial`, and `combine` joins their results."""
+        folded = self._then(partial(_folded, _checked(function), initial))
+        return folded.reduce(combine, default=initial)
 
     def count(self) -> int:
         return sum(self._then(_count)._pass("count"))
@@ -146,7 +149,6 @@ def dataset_of(
         )
     make = partial(Dataset, space, _attributes=attributes or {}, _progress=progress)
     if files is not None:
-        partitions.check_encoding(encoding)
         return make(partial(partitions.of_lines, partitions.find_files(files), encoding))
     if isinstance(source, Template) or (isinstance(source, type) and issubclass(source, Entry)):
         return make(lambda: partitions.of_items(space.contents(source), partition_size))
@@ -193,6 +195,10 @@ def _filter(function: Callable[[Any], object], items: Iterable[Any]) -> Iterator
 def _reduced(function: Callable[[T, T], T], items: Iterable[T]) -> list[T]:
     remaining = iter(items)
     return [functools.reduce(function, remaining, first) for first in itertools.islice(remaining, 1)]
+
+
+def _folded(function: Callable[[U, T], U], initial: U, items: Iterable[T]) -> list[U]:
+    return [functools.reduce(function, items, copy.deepcopy(initial))]
 
 
 def _count(items: Iterable[Any]) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import io
 import itertools
 import math
 import os
@@ -59,21 +58,12 @@ def _pickled(part: Sequence[Any], splittable: bool) -> Iterator[tuple[bytes, int
 
 @dataclass
 class _Lines:
-    """Whole lines of one or more files, which a worker decodes."""
+    """Whole lines of one or more files, which a worker splits."""
 
-    pieces: list[tuple[str, int, bytes]]
-    encoding: str
+    pieces: list[str]
 
     def __iter__(self) -> Iterator[str]:
-        return itertools.chain.from_iterable(itertools.starmap(self._lines, self.pieces))
-
-    def _lines(self, path: str, offset: int, data: bytes) -> list[str]:
-        try:
-            text = io.TextIOWrapper(io.BytesIO(data), self.encoding).read()
-        except UnicodeDecodeError as error:
-            where = f"{path} is not {self.encoding} text, at byte {offset + error.start:,}"
-            raise Invalid(f"{where}; give the dataset its `encoding`") from None
-        return (text if offset else text.removeprefix("\ufeff")).removesuffix("\n").split("\n")
+        return itertools.chain.from_iterable(piece.removesuffix("\n").split("\n") for piece in self.pieces)
 
 
 def find_files(patterns: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -81,18 +71,12 @@ def find_files(patterns: str | os.PathLike[str] | Iterable[str | os.PathLike[str
     for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
         names = [pattern] if Path(pattern).exists() else sorted(glob.glob(os.fspath(pattern), recursive=True))  # noqa: PTH207
         if not (files := [Path(name) for name in names if Path(name).is_file()]):
-            raise Invalid(f"no file matches {os.fspath(pattern)!r}; a pattern looks like 'texts/**/*.txt'")
+            folder = os.fspath(pattern) if Path(pattern).is_dir() else "texts"
+            raise Invalid(
+                f"no file matches {os.fspath(pattern)!r}; for all in a folder, write '{folder}/**/*'"
+            )
         found += files
     return list(dict.fromkeys(found))
-
-
-def check_encoding(encoding: str) -> None:
-    try:
-        cut_anywhere = "a\n".encode(encoding).endswith(b"a\n")
-    except LookupError as error:
-        raise Invalid(str(error)) from None
-    if not cut_anywhere:
-        raise Invalid(f"files in {encoding} cannot be cut at their line ends; save them as UTF-8")
 
 
 def of_lines(paths: Sequence[Path], encoding: str) -> Iterator[Partition]:
@@ -100,15 +84,18 @@ def of_lines(paths: Sequence[Path], encoding: str) -> Iterator[Partition]:
     total = sum(path.stat().st_size for path in paths) or 1
     # Fewer than for items, since lines cost about the same, and each partition has its own keys to reduce.
     size = min(max(2 * total // _PARTITIONS, _LEAST_TEXT_BYTES), PARTITION_BYTES)
-    lines, held = _Lines([], encoding), 0
+    lines, held = _Lines([]), 0
     for path in paths:
-        with path.open("rb") as file:
-            offset = 0
-            while data := file.read(size - held) + file.readline(limits.PARTITION_SIZE.most):
-                lines.pieces.append((str(path), offset, data))
-                offset, held = offset + len(data), held + len(data)
-                if held >= size:
-                    yield dumps(lines), held / total
-                    lines, held = _Lines([], encoding), 0
+        try:
+            with path.open(encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
+                while text := file.read(size - held) + file.readline(limits.PARTITION_SIZE.most):
+                    lines.pieces.append(text)
+                    if (held := held + len(text)) >= size:
+                        yield dumps(lines), held / total
+                        lines, held = _Lines([]), 0
+        except (UnicodeError, LookupError) as error:
+            raise Invalid(
+                f"{path} cannot be read as {encoding} ({error}); give the dataset its `encoding`"
+            ) from None
     if held:
         yield dumps(lines), held / total

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from tuplegrid_space.bucket import SPACE_NAME
+from tuplegrid_space.keys import SPACE_NAME
 from tuplegrid_space.service import api
 from tuplegrid_space.service.http import STATUSES
 
@@ -36,7 +36,7 @@ def describe() -> dict[str, Any]:
         "name": "space",
         "in": "path",
         "required": True,
-        "schema": {"type": "string", "pattern": f"^{SPACE_NAME}$"},
+        "schema": {"type": "string", "pattern": SPACE_NAME},
     }
     paths = {
         "/v1/spaces": {

@@ -64,8 +64,9 @@ class Chunks(Generic[H]):
 
     async def write(self, seen: Stored, data: memoryview) -> bool:
         """False if the chunk has changed since it was seen. A blob holds the bytes as they are, and not as JSON."""
+        await self._store.capacity.reserve(len(data))
         blob, keep = await blobs.upload(self._store.bucket, blobs.chunked(data))
-        put = Put(seen.key, Pack(blob.id, [0], self._store.now(), blob=blob), new=True)
+        put = Put(seen.key, Pack(blob.id, [0], self._store.now(), blob=blob))
         if not (written := await self._store.commit_if_current(Change([seen], [put], notes=[keep]))):
             await self._store.commit_if_current(Change(notes=[keep._replace(data=b"")]))
         return written

@@ -9,7 +9,7 @@ if offset := float(os.environ.get("CHAOS_CLOCK_OFFSET", 0)):
     time.time_ns = lambda: int(time.time() * 1e9)
 
 if os.environ.get("CHAOS_UNCHECKED"):
-    from tuplegrid_space.bucket import Write
+    from tuplegrid_space.messages import Write
 
     checked = Write.headers
     Write.headers = lambda write: checked(write._replace(expect=None) if write.key[:2] == "e." else write)
