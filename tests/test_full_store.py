@@ -80,7 +80,7 @@ def test_commits_that_write_more_than_they_take_leave_room_for_takes(own_server,
 
 def test_a_shared_structure_cannot_fill_the_store(own_server, grid):
     texts = grid.space.dictionary("texts")
-    with pytest.raises(Full, match="85%"):
+    with pytest.raises(Full, match="70%"):
         for key in itertools.count():
             texts[key] = TEXT
     texts.clear()

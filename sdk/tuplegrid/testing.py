@@ -22,7 +22,7 @@ from tuplegrid.server.embedded import EmbeddedServer
 from tuplegrid.server.state import StateFolder
 from tuplegrid_operator.local import LocalGrid, environment_of
 from tuplegrid_space import compute
-from tuplegrid_space.entry import Any
+from tuplegrid_space.entry import AnyEntry
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.service.keeper import Keeper
 from tuplegrid_space.space import AsyncSpace

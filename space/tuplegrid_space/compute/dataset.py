@@ -80,7 +80,7 @@ class Dataset(Generic[T]):
 
     def fold(self, function: Callable[[U, T], U], combine: Callable[[U, U], U], initial: U) -> U:
         """Each partition is folded from its own copy of `initial`, and `combine` joins their results."""
-        folded = self._then(partial(_folded, _checked(function), initial))
+        folded: Dataset[U] = self._then(partial(_folded, _checked(function), initial))
         return folded.reduce(combine, default=initial)
 
     def count(self) -> int:
