@@ -25,7 +25,7 @@ test: .venv/installed
 chaos: .venv/installed
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
-# Needs prometheus, promtool and chromium on PATH.
+# Needs prometheus, promtool, chromium, curl and jq on PATH.
 test-tools: .venv/installed
 	$(BIN)/pytest --quiet --numprocesses 2 tests/tools
 

@@ -37,9 +37,11 @@ def dask_client():
         yield dask.bag
 
 
-def seconds(name, action, expected):
-    assert action() == expected
-    return report(name, *(timed(action) for _ in range(ROUNDS)), unit="s")
+def seconds(name, action, expected, rounds=ROUNDS):
+    def checked():
+        assert action() == expected
+
+    return report(name, *(timed(checked) for _ in range(rounds)), unit="s")
 
 
 @contextmanager
@@ -71,7 +73,9 @@ def word_count():
             theirs = []
             for size in (None, "8MiB"):
                 common = bag.read_text(files, size).map(str.split).flatten().frequencies().topk(10, key=1)
-                theirs.append(seconds(f"word count, dask.bag, blocksize {size}", common.compute, expected))
+                theirs.append(
+                    seconds(f"word count, dask.bag, blocksize {size}", common.compute, expected, rounds=1)
+                )
     report("    against Dask's better", min(theirs) / ours, unit="x")
 
 

@@ -25,6 +25,11 @@ def entry(n):
     return {"n": n, "url": f"https://example.org/pages/{n:012d}", "status": "new", "note": "x" * 16}
 
 
+def sized(size):
+    filler = os.urandom(size // 2).hex()[: size - 20]
+    return lambda n: {"n": n, "text": filler}
+
+
 def until(condition, every=0.01):
     deadline = time.monotonic() + 600
     while not condition():

@@ -21,6 +21,7 @@ from harness import (
     role_of,
     run_parts,
     serving,
+    sized,
     timed,
     until,
     write_pipeline,
@@ -48,8 +49,8 @@ def peers():
                 peer.send([entry(n)])
                 assert redis.blpop("done", 4)
 
-            def backlog(count, peer=peer, redis=redis):
-                peer.send(map(entry, range(count)))
+            def backlog(count, make=entry, peer=peer, redis=redis):
+                peer.send(map(make, range(count)))
                 until(lambda: redis.llen("done") == count)
                 redis.delete("done")
 
@@ -58,9 +59,13 @@ def peers():
                 name, *(count / timed(backlog, count) for _ in range(ROUNDS)), unit="items/s"
             )
             report(f"{name}, a lone entry", median_ms(lone, 100), unit="ms")
+            for label, size, count in (
+                [("10 kB", 10**4, 4000), ("1 MB", 10**6, 100)] if name == "taskiq" else ()
+            ):
+                report(f"{name}, {label}", count / timed(backlog, count, sized(size)), unit="items/s")
 
 
-def measure_rate(name, stages, make, count):
+def measure_rate(name, stages, make, count, compare=True):
     with serving(*stages) as (space, _):
         rates = []
         for size in [count // 10] + [count] * ROUNDS:
@@ -70,13 +75,18 @@ def measure_rate(name, stages, make, count):
             rates.append(size / (time.perf_counter() - started))
             assert sum(1 for _ in job.results(dict)) == size
     rate = report(f"tuplegrid, {name}", *rates[1:], unit="items/s")
-    if peer_rates:
+    if peer_rates and compare:
         report("    against the fastest peer", rate / max(peer_rates.values()), unit="x")
 
 
 def packed():
     measure_rate("sync handlers", THREE, entry, 300_000)
     measure_rate("async handlers", [{"handler": "stages:same_async"}] * 3, entry, 300_000)
+
+
+def larger():
+    measure_rate("10 kB", THREE, sized(10**4), 6000, compare=False)
+    measure_rate("1 MB", THREE, sized(10**6), 100, compare=False)
 
 
 def unpacked():
@@ -185,4 +195,4 @@ def idle():
 
 
 if __name__ == "__main__":
-    run_parts([peers, packed, unpacked, latency, slots, startup, memory, idle])
+    run_parts([peers, packed, larger, unpacked, latency, slots, startup, memory, idle])

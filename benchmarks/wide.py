@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import uvloop
-from harness import BIN, entry, free_port, process, report, role_of, serving, timed, until
+from harness import BIN, entry, free_port, process, report, role_of, serving, sized, timed, until
 
 from tuplegrid import AsyncSpace, Space, Template, Unavailable
 from tuplegrid.server.binary import find_server
@@ -22,11 +22,6 @@ from tuplegrid.testing import local_server
 
 SIZES = {"100 B": 100, "10 kB": 10**4, "1 MB": 10**6, "50 MB": 5 * 10**7}
 ANY, SAME = Template.of("Sample"), {"handler": "stages:same"}
-
-
-def sized(size):
-    filler = os.urandom(size // 2).hex()[: size - 20]
-    return lambda n: {"n": n, "text": filler}
 
 
 @contextmanager

@@ -1,14 +1,13 @@
 """What the project says of itself is true."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from generated import FILES
-from support import ROOT, until
+from pages import follow
+from support import ROOT
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -46,23 +45,6 @@ def test_the_api_is_typed(tmp_path):
     assert checked.returncode == 0, checked.stdout
 
 
-@pytest.mark.parametrize("page", ["quickstart", "dataflow", "datasets", "celery"])
+@pytest.mark.parametrize("page", ["quickstart", "dataflow", "datasets", "celery", "backup"])
 def test_the_docs_work_as_written(shell, page):
-    """Each block that starts with a file's name is saved. Each command is run, and prints what the page shows."""
-    text = (ROOT / f"docs/{page}.md").read_text()
-    for content, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", text, re.DOTALL):
-        (shell.folder / name).write_text(content)
-    env, exports = shell.env | {"PATH": f"{Path(sys.executable).parent}:{shell.env['PATH']}"}, ""
-    commands = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", text, re.MULTILINE)
-    assert commands
-    for command, shown in commands:
-        if "# serves until" in command:
-            shell.start(command.partition("#")[0].removeprefix("tuplegrid"))
-            until(lambda: "serving" in shell.log())
-        elif command.startswith("export"):
-            exports += f"{command}\n"
-        else:
-            printed = subprocess.check_output(
-                ["sh", "-ec", exports + command], cwd=shell.folder, env=env, text=True
-            )
-            assert not shown or printed == shown
+    follow(page, shell)

@@ -15,8 +15,9 @@ from typing import Any, BinaryIO
 import msgspec
 
 from tuplegrid_space.errors import Invalid
-from tuplegrid_worker import calls
-from tuplegrid_worker.calls import Caller, Item, Outputs
+from tuplegrid_space.processors import outputs_of
+from tuplegrid_worker.calls import Call, Caller, Item
+from tuplegrid_worker.failures import failure
 from tuplegrid_worker.handler import load
 from tuplegrid_worker.pipeline import to_seconds
 from tuplegrid_worker.protocol import HELLO, LENGTH_BYTES, Detail, Fate, Setup, Task, decode_task, encode
@@ -113,21 +114,30 @@ class Runner:
             journal.ring()
 
     def _call(self, task: Task, items: tuple[Item, ...]) -> Outcome:
-        caller, argument = self._caller, None
-        keywords, outputs = caller.keywords(task, items), Outputs(caller.outlet)
+        call = Call(self._caller, items)
         try:
-            argument = caller.argument(items, keywords)
-            outputs.add_result(caller.handler.function(argument, **keywords))
-            caller.refuse_endless_loop(items, outputs)
-            transaction = keywords and calls.transaction_of(keywords)
-            return outputs.encoded, caller.success(
-                outputs, keywords, transaction.prepare() if transaction else None
-            )
+            for output in outputs_of(call.start(task)):
+                call.add(output)
+            return call.outputs, call.success(call.transaction and call.transaction.prepare())
         except BaseException as error:
-            if transaction := calls.transaction_of(keywords):
-                transaction.abort()
-            self.on_failure(error)
-            return [], calls.failure(error, argument)
+            if call.transaction:
+                call.transaction.abort()
+            return self._failed(call, error)
+
+    async def _call_async(self, task: Task, items: tuple[Item, ...]) -> Outcome:
+        call = Call(self._caller, items)
+        try:
+            collecting = _collect(call.start(task), call)
+            await (_within(self._timeout, collecting) if self._timeout else collecting)
+            return call.outputs, call.success(call.transaction and await call.transaction.prepare())
+        except BaseException as error:
+            if call.transaction:
+                await call.transaction.abort()
+            return self._failed(call, error)
+
+    def _failed(self, call: Call, error: BaseException) -> Outcome:
+        self.on_failure(error)
+        return [], failure(error, call.argument)
 
     async def _serve_async(self, slots: int, hello: Detail) -> None:
         import asyncio
@@ -156,31 +166,14 @@ class Runner:
         self._greet(hello)
         await asyncio.gather(*(serve_slot() for _ in range(slots)))
 
-    async def _call_async(self, task: Task, items: tuple[Item, ...]) -> Outcome:
-        caller, argument = self._caller, None
-        keywords, outputs = caller.keywords(task, items), Outputs(caller.outlet)
-        try:
-            argument = caller.argument(items, keywords)
-            collecting = _collect(caller.handler.function(argument, **keywords), outputs)
-            await (_within(self._timeout, collecting) if self._timeout else collecting)
-            caller.refuse_endless_loop(items, outputs)
-            transaction = keywords and calls.transaction_of(keywords)
-            return outputs.encoded, caller.success(
-                outputs, keywords, await transaction.prepare() if transaction else None
-            )
-        except BaseException as error:
-            if transaction := calls.transaction_of(keywords):
-                await transaction.abort()
-            self.on_failure(error)
-            return [], calls.failure(error, argument)
 
-
-async def _collect(result: Any, outputs: Outputs) -> None:
+async def _collect(result: Any, call: Call) -> None:
     if inspect.iscoroutine(result) or not isinstance(result, AsyncIterable):
-        outputs.add_result(await result)
+        for output in outputs_of(await result):
+            call.add(output)
     else:
         async for output in result:
-            outputs.add(output)
+            call.add(output)
 
 
 async def _within(seconds: float, call: Any) -> None:
