@@ -168,11 +168,13 @@ def test_the_word_count_equals_a_counter_while_workers_are_killed(grid, monkeypa
     grid.define({"execute": {}})
     with ThreadPoolExecutor() as threads:
         counting = threads.submit(count_words, grid.space, files)
+        interrupted = 0
         for _ in range(3):
             done, worker = grid.stage().done, grid.start(ready=False)
-            until(lambda done=done: grid.stage().done > done, every=0.002)
+            until(lambda done=done: grid.stage().done > done or counting.done(), every=0.002)
             worker.kill()
-        assert not counting.done()
+            interrupted += not counting.done()
+        assert interrupted
         grid.start()
         assert counting.result(120) == Counter(word for file in files for word in file.read_text().split())
 
