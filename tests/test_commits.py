@@ -1,6 +1,7 @@
 """Commits and reads against the server's limits, and against replicas that disagree for a moment."""
 
 import asyncio
+import itertools
 from contextlib import AsyncExitStack
 
 import pytest
@@ -73,6 +74,24 @@ async def test_a_deposed_leader_that_lacks_a_clients_write_is_not_believed(url, 
         monkeypatch.setattr(Link, "connection", int(reconnected))
         bucket = space.store.bucket
         assert (await (bucket.last("catalog") if reconnected else bucket.next(str(Key()), after=0))).data
+
+
+async def test_a_deposed_leader_that_answers_first_makes_no_job_look_done_and_no_key_absent(
+    grid, monkeypatch
+):
+    request_json, stale = Link.request_json, itertools.cycle([True, True, False])
+
+    async def answer(link, subject, data, headers=None):
+        if ".STREAM.MSG.GET." in subject and next(stale):
+            raise Refused({"err_code": 10037})
+        return await request_json(link, subject, data, headers)
+
+    grid.define({"handler": "same"})
+    job, shared = grid.submit({"n": 1}), grid.space.dictionary("shared")
+    shared["key"] = 1
+    monkeypatch.setattr(Link, "clustered", True)
+    monkeypatch.setattr(Link, "request_json", answer)
+    assert (job.done(), shared.get("key"), shared.get("other")) == (False, 1, None)
 
 
 async def test_a_state_stays_in_its_place_when_a_lost_commit_gives_back_what_it_took(url):

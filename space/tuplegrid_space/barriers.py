@@ -76,7 +76,8 @@ class Barriers:
         complete = self._skip_dead or await dead.is_clear()
         if not await work.is_clear():  # a dead letter has just been retried
             return
-        put = members.moved(barrier, State.READY, through=(await store.bucket.info())["state"]["last_seq"])
+        await store.bucket.info()
+        put = members.moved(barrier, State.READY, through=store.bucket.seen)
         if not complete:
             reason = "entries of its job are dead letters upstream; retry or drop those, and retry this one"
             put = filing.dead(

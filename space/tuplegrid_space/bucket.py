@@ -25,6 +25,7 @@ from tuplegrid_space.messages import HEADER, NEW, Record, Write
 
 BATCH_MESSAGES = 1000
 """What a server allows by default."""
+CATALOG = "catalog"
 _NO_MESSAGE, _NO_STREAM, _STREAM_EXISTS = 10037, 10059, 10058
 _GETS_AT_ONCE = 48  # each can bring 0.7 MB, and a server drops a client that is 64 MB behind
 _FLUSH_BYTES = 2**19  # on a slow line, more in the socket would delay pings until the connection seemed dead
@@ -125,9 +126,9 @@ class Bucket:
     async def last(self, key: str) -> Record:
         """From the leader, so never older than a finished commit. A missing key is a marker at sequence 0."""
         query = {"last_by_subj": self.prefix + key}
-        if (found := await self._ask_leader(query)) and not found.ours:
+        if (found := await self._find(query, key, 0)) and not found.ours:
             await set_aside(self, found.record)
-            found = await self._ask_leader(query)
+            found = await self._find(query, key, 0)
         return found.record._replace(data=found.record.data * found.ours) if found else Record(key, 0, b"")
 
     async def next(self, pattern: str, after: int) -> Record | None:
@@ -137,8 +138,33 @@ class Bucket:
         return found.record if found else None
 
     async def next_of_any_writer(self, pattern: str, after: int) -> Found | None:
-        await self._await_leader(self.seen)
-        return await self._ask_leader({"next_by_subj": self.prefix + pattern, "seq": after + 1})
+        return await self._find({"next_by_subj": self.prefix + pattern, "seq": after + 1}, pattern, after)
+
+    async def _find(self, query: dict[str, Any], pattern: str, after: int) -> Found | None:
+        """A deposed leader may answer first, and "there is none" does not say who it is from."""
+        give_up = time.monotonic() + _DEPOSED_SECONDS
+        while not (found := await self._ask_leader(query)):
+            if not self.link.clustered or await self._has_none(pattern, after) or time.monotonic() > give_up:
+                return None
+            await self.info()
+        return found
+
+    async def _has_none(self, pattern: str, after: int) -> bool:
+        """By a replica that has all that this client has seen. With a key that matches, a reply says how much."""
+        seen, keys = self.seen, [self.prefix + pattern, self.prefix + CATALOG]
+        request = msgspec.json.encode({"multi_last": keys, "seq": after + 1, "batch": 2})
+        *found, end = await self.link.persist(lambda: self._get_directly(request))
+        if not (
+            stored := (end.headers or {}).get("Nats-UpTo-Sequence")
+        ):  # over 1,024 keys, or no catalog yet
+            return bool((await self.info())["state"]["last_seq"] >= seen)
+        self.seen = max(self.seen, int(stored))
+        return int(stored) >= seen and all(
+            self._found(each).record.key == CATALOG != pattern for each in found
+        )
+
+    async def _get_directly(self, query: bytes) -> list[Msg]:
+        return await self.link.request(f"$JS.API.DIRECT.GET.{self.stream}", query, more_follow=_is_record)
 
     async def _ask_leader(self, query: dict[str, Any]) -> Found | None:
         subject, data = f"$JS.API.STREAM.MSG.GET.{self.stream}", msgspec.json.encode(query)
@@ -146,7 +172,7 @@ class Bucket:
         async def ask() -> Any:
             async with self._gets:
                 if self._leader_at[0] < self.link.connection:
-                    await self._await_leader(self.seen)
+                    await self.await_leader(self.seen)
                 return await self.link.request_json(subject, data)
 
         try:
@@ -162,7 +188,7 @@ class Bucket:
         ours = f"\n{HEADER}:".encode() in base64.b64decode(message.get("hdrs", ""))
         return Found(Record(message["subject"].removeprefix(self.prefix), message["seq"], data), ours)
 
-    async def _await_leader(self, seq: int) -> None:
+    async def await_leader(self, seq: int) -> None:
         """Until the server that answers as the leader has stored this much.
 
         A follower can be ahead of it, and one that has been cut off may not know yet that it is deposed.
@@ -187,7 +213,7 @@ class Bucket:
                 "max_bytes": 2**20,
             }
             if records := await self._ask_any_replica(query):
-                await self._await_leader(records[-1].seq)
+                await self.await_leader(records[-1].seq)
                 return records
         record = await self.next(pattern, after)
         return [record] if record else []
@@ -201,10 +227,8 @@ class Bucket:
         return records
 
     async def _ask_any_replica(self, query: dict[str, Any]) -> list[Record] | None:
-        subject, data = f"$JS.API.DIRECT.GET.{self.stream}", msgspec.json.encode(query)
-
         async def ask() -> list[Found] | None:
-            *found, end = await self.link.request(subject, data, more_follow=_is_record)
+            *found, end = await self._get_directly(msgspec.json.encode(query))
             status = (end.headers or {}).get("Status")
             if status not in ("204", "404", "413"):
                 raise Unavailable(f"JetStream refused a read: {end.headers}")

@@ -10,12 +10,13 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
+from tuplegrid_space.bucket import CATALOG
 from tuplegrid_space.census import Census
 from tuplegrid_space.errors import Conflict, Unavailable
 from tuplegrid_space.keys import Key, State, token_name
 from tuplegrid_space.pack import Stored
 from tuplegrid_space.search import TAKEABLE, Match, Search
-from tuplegrid_space.store import CATALOG, Store
+from tuplegrid_space.store import Store
 from tuplegrid_space.tasks import wait_for
 from tuplegrid_space.template import Template, canonical
 from tuplegrid_space.upkeep import tend

@@ -195,7 +195,7 @@ class Link:
             raise Unavailable(f"cannot use {self.address}: {self._client.last_error or error}") from None
 
     async def flush(self) -> None:
-        """Wait until the server has read all that was published."""
+        """Wait until the server has read what is in the socket."""
         try:
             await self._client.flush(2 * REQUEST_TIMEOUT)  # type: ignore[arg-type]
         except nats.errors.Error:

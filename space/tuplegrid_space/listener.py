@@ -9,13 +9,14 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from typing import Generic, Self, TypeVar
 
+from tuplegrid_space.bucket import CATALOG
 from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.errors import Conflict, Missed
 from tuplegrid_space.keys import Key, State, token_name
 from tuplegrid_space.messages import Record
 from tuplegrid_space.pack import Stored, parse
 from tuplegrid_space.search import READABLE, Match, Search, Seen, select
-from tuplegrid_space.store import CATALOG, Store
+from tuplegrid_space.store import Store
 from tuplegrid_space.tasks import wait_for
 from tuplegrid_space.template import Template
 

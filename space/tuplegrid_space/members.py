@@ -66,6 +66,7 @@ def moved(barrier: Stored, state: State, through: int = 0) -> Put:
 
 
 async def read(store: Store, stage: str, job: str, through: int) -> AsyncIterator[Part]:
+    await store.bucket.await_leader(through)
     async for packs in store.scan(pattern_of(stage, job)):
         for stored in packs:
             if stored.seq <= through:

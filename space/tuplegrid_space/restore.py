@@ -14,13 +14,13 @@ import msgspec
 
 from tuplegrid_space.address import Address
 from tuplegrid_space.backup import Summary
-from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket
+from tuplegrid_space.bucket import BATCH_MESSAGES, CATALOG, Bucket
 from tuplegrid_space.catalog import FORMAT
 from tuplegrid_space.committer import BATCH_BYTES
 from tuplegrid_space.errors import Invalid, NoSuchSpace, TuplegridError
 from tuplegrid_space.link import Link
 from tuplegrid_space.messages import Write
-from tuplegrid_space.store import CATALOG, PATIENCE
+from tuplegrid_space.store import PATIENCE
 
 _LONGEST_LINE = 2**16
 _UNFINISHED = b'{"format":"half-restored"}'

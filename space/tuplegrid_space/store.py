@@ -13,7 +13,7 @@ import msgspec
 
 from tuplegrid_space import blobs, limits, manifest
 from tuplegrid_space.address import Address
-from tuplegrid_space.bucket import BATCH_MESSAGES, Bucket
+from tuplegrid_space.bucket import BATCH_MESSAGES, CATALOG, Bucket
 from tuplegrid_space.capacity import Capacity
 from tuplegrid_space.catalog import FORMAT, Catalog
 from tuplegrid_space.census import Census, take_census
@@ -30,7 +30,6 @@ from tuplegrid_space.tasks import wait_for
 
 log = logging.getLogger("tuplegrid")
 
-CATALOG = "catalog"
 PATIENCE = 30.0
 
 
@@ -295,7 +294,8 @@ class Store:
         latest = await self.bucket.last(str(stored.key))
         if latest.seq > stored.seq:
             await self.bucket.purge(latest.key, latest.seq - bool(latest.data))
-        return latest.seq == stored.seq
+        # An older answer is a deposed leader's, and proves nothing.
+        return latest.seq == stored.seq or (0 < latest.seq < stored.seq and self.bucket.link.clustered)
 
     async def scan(self, pattern: Key | str, after: int = 0, page: int = 1000) -> AsyncIterator[list[Stored]]:
         """Matching packs, a page at a time, up to the end of the stream. Some may have just been replaced."""
