@@ -15,7 +15,7 @@ from tuplegrid_space import limits
 from tuplegrid_space.compute.shipping import dumps
 from tuplegrid_space.errors import Invalid
 
-PARTITION_BYTES = 4 * 2**20
+PARTITION_BYTES = 3 * 2**20
 _PARTITIONS = 64
 """Enough to even out skew, and few enough to cost nothing."""
 _MOST_ITEMS = 100_000

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Step = Callable[[Any], Any]
 
-_WINDOW_BYTES = 32 * 2**20
+_WINDOW_BYTES = 16 * 2**20
 """Of partitions on the grid, and of results that wait for an earlier one; but at least two for each slot."""
 _FIRST_WINDOW, _MOST_WINDOW = 32, 256
 _SEND_BYTES, _SEND_SECONDS = 2 * 2**20, 0.02
