@@ -190,7 +190,8 @@ def test_the_file_size_and_matrix_examples_are_right():
 
 def test_a_grid_that_is_left_open_lets_python_exit():
     program = (
-        "from tuplegrid.testing import *; grid = local_grid(); print(grid.__enter__().dataset([7]).sum())"
+        "from tuplegrid.testing import *; grid = local_grid();"
+        " print(grid.__enter__().dataset([7], progress=False).sum())"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("7\n", "")
