@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import time
 from collections import Counter
@@ -18,10 +19,15 @@ class Gate:
         self._sent_before: Counter[str] = Counter()
         self._paused: set[str] = set()
         self._paused_at = 0.0
+        self._refreshing = asyncio.Lock()
 
     async def refresh(self) -> Census:
-        sent = self._store.sent.copy()
-        self.census, self._sent_before = await self._store.census(), sent
+        """Those who call at once share one census."""
+        outdated = self.census
+        async with self._refreshing:
+            if self.census is outdated:
+                sent = self._store.sent.copy()
+                self.census, self._sent_before = await self._store.census(), sent
         return self.census
 
     def room(self, queues: Iterable[str]) -> float:

@@ -28,6 +28,7 @@ from tuplegrid_space.tasks import wait_for
 from tuplegrid_space.trail import Trail
 
 _PAGE = 500
+_LOOKS_A_SECOND = 200
 
 
 class AsyncJob:
@@ -75,10 +76,19 @@ class AsyncJob:
                     return False
                 # A job can also end without a sign under the watched keys.
                 look_again = min(0.02 + (time.monotonic() - started) / 10, 1)
-                await wait_for(changed, min(deadline - time.monotonic(), look_again))
+                await self._pause(changed, look_again, deadline)
             # A busy job changes thousands of times a second; only a young one is worth following closely.
             if (age := time.monotonic() - started) > 0.05:
                 await asyncio.sleep(min(age / 20, 0.05))
+
+    async def _pause(self, changed: asyncio.Event, seconds: float, deadline: float) -> None:
+        """Longer when the client waits for many jobs, which would otherwise keep the server from doing them."""
+        self._store.awaited_jobs += 1
+        try:
+            seconds = max(seconds, self._store.awaited_jobs / _LOOKS_A_SECOND)
+            await wait_for(changed, min(seconds, deadline - time.monotonic()))
+        finally:
+            self._store.awaited_jobs -= 1
 
     async def next_batch(
         self, timeout: Duration | None = None, all_fed: asyncio.Event | None = None
@@ -95,6 +105,8 @@ class AsyncJob:
                 at_rest = self._store.scan(results, self._result_cursor, _PAGE)
                 if not (packs := await anext(at_rest, None)):
                     return False
+                if large := next((stored for stored in packs if stored.pack.blob), None):
+                    packs = packs[: packs.index(large) + 1]  # one at a time, to bound memory
                 batch.extend(await self._true_results(packs))
                 self._result_cursor = (batch or packs)[-1].seq
             return True
@@ -121,8 +133,7 @@ class AsyncJob:
                 await upkeep.rewrite_one(self._store, stored, upkeep.refiled)
             else:
                 results.append(stored)
-        large = next((i for i, stored in enumerate(results) if stored.pack.blob), None)
-        return results if large is None else results[: large + 1]  # one at a time, to bound memory
+        return results
 
     async def fetch(self, timeout: Duration | None) -> bool:
         """Remove the results that have been read, and load more. False when there are none."""

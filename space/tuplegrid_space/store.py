@@ -43,6 +43,7 @@ class Store:
         """How many new entries this client has written to each queue."""
         self.swept: tuple[str, ...] = ()
         """Key prefixes whose markers this client erases in bulk, and so not one by one."""
+        self.awaited_jobs = 0
         self.capacity = Capacity(self.bucket)
         self._catalog_seq = 0
         self._releasing_reads = asyncio.Lock()

@@ -31,6 +31,7 @@ from tuplegrid_worker.pressure import queues_to_respect
 from tuplegrid_worker.protocol import Setup
 
 _BUSY_LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.1, 1.0
+_LOOK_SECONDS_A_CLIENT = 0.02  # each worker reads every client's receipt, so many must look less often
 _LOST_TURN_SECONDS = 5.0
 
 
@@ -209,9 +210,11 @@ class Worker:
             looked_at = now
             if self._intake.parcels:
                 self._active_at = now
-            pause = _BUSY_LOOK_SECONDS if now - self._active_at < _IDLE_LOOK_SECONDS else _IDLE_LOOK_SECONDS
+            pause = _IDLE_LOOK_SECONDS
             if self._held_back:
                 pause = self._gate.recheck_after
+            elif now - self._active_at < _IDLE_LOOK_SECONDS:
+                pause = min(max(_BUSY_LOOK_SECONDS, _LOOK_SECONDS_A_CLIENT * len(census.receipts)), pause)
             await wait_for(self._look, max(min(pause, due - self._store.now()), 0.002))
 
     async def _tidy(self) -> None:

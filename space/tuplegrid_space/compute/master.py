@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -63,6 +64,7 @@ class Master:
         self._gate = Gate(space.store)
         self._read: list[Stored] = []
         """Outcomes that are left in the space until there are enough to be worth a commit."""
+        self._look_for_dead_at = 0.0
 
     async def start(self) -> Master:
         store = (await self._space).store
@@ -126,7 +128,7 @@ class Master:
             batch = await self._job.next_batch(_LOOK_SECONDS * wait, all_fed=asyncio.Event())
         except TimeoutError:
             batch = []
-        dead: list[Stored] = await anext(store.scan(Key(Phase.DEAD, job=self._job.id), page=1), [])
+        dead = await self._dead_letter()
         outcomes = [
             fields_of(entry) | ({"failure": stored.pack.failure.error} if stored.pack.failure else {})
             for stored in batch + dead
@@ -142,6 +144,13 @@ class Master:
             read, self._read = self._read, []
             await asyncio.gather(*(store.commit_if_current(Change([stored])) for stored in read))
         return outcomes
+
+    async def _dead_letter(self) -> list[Stored]:
+        if time.monotonic() < self._look_for_dead_at:
+            return []
+        dead: list[Stored] = await anext(self._store.scan(Key(Phase.DEAD, job=self._job.id), page=1), [])
+        self._look_for_dead_at = 0 if dead else time.monotonic() + _LOOK_SECONDS
+        return dead
 
     async def withdraw(self, id: int | None) -> list[int]:
         """Take back that call, or all, unless running or done. Returns the ids of those taken."""
