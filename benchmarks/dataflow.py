@@ -112,14 +112,17 @@ def spin(rounds):
 
 def cpu_bound():
     # In the skewed one, the first tenth of the items has four fifths of the work.
-    for name, sizes in [("even", [500_000] * 200), ("skewed", [4_000_000] * 20 + [110_000] * 180)]:
-        expected = sum(map(spin, sizes))
-        plain = seconds(
-            f"CPU-bound, {name}, a plain loop", lambda sizes=sizes: sum(map(spin, sizes)), expected
-        )
+    shapes = [("even", [500_000] * 200), ("skewed", [4_000_000] * 20 + [110_000] * 180)]
+    for (name, shape), scale in itertools.product(shapes, (1, 4)):
+        sizes = [size * scale for size in shape]
+        expected = sum(spin(size) * count for size, count in Counter(sizes).items())
         with local_grid() as space:
-            ours = seconds("    on 2 workers", space.dataset(sizes, progress=False).map(spin).sum, expected)
-        report("    against the loop", plain / ours, unit="x")
+            dataset = space.dataset(sizes, progress=False).map(spin)
+            assert dataset.sum() == expected
+            # In turns, since the machine's speed drifts.
+            rounds = [(timed(sum, map(spin, sizes)), timed(dataset.sum)) for _ in range(ROUNDS)]
+        report(f"CPU-bound, {name}, a plain loop", *(plain for plain, _ in rounds), unit="s")
+        report("    on 2 workers, against that", *(plain / ours for plain, ours in rounds), unit="x")
 
 
 def matrix(side=4000):
