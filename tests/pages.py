@@ -21,19 +21,24 @@ def follow(page, shell):
         )
     for content, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", text, re.DOTALL):
         (shell.folder / name).write_text(content)
-    steps = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", text, re.MULTILINE)
+    steps = steps_in(text)
     assert any(shown for _, shown in steps)
     serving = next((position for position, (command, _) in enumerate(steps) if SERVES in command), len(steps))
-    _run(steps[:serving], shell)
+    run_steps(steps[:serving], shell)
     if serving < len(steps):
         shell.start(
             steps[serving][0].removeprefix("tuplegrid").removesuffix(SERVES), stdout=subprocess.DEVNULL
         )
         until(lambda: ("serving" if " run " in steps[serving][0] else "metrics") in shell.log())
-        _run(steps[serving + 1 :], shell)
+        run_steps(steps[serving + 1 :], shell)
 
 
-def _run(steps, shell):
+def steps_in(text):
+    """Each command, with what it prints."""
+    return re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", text, re.MULTILINE)
+
+
+def run_steps(steps, shell):
     """In one shell, so that variables last."""
     script = "".join(f"{command}\necho '<end>'\n" for command, _ in steps)
     env = shell.env | {"PATH": f"{Path(sys.executable).parent}:{shell.env['PATH']}"}

@@ -3,12 +3,28 @@
 import base64
 import subprocess
 
-from support import numbers, until
+from pages import run_steps, steps_in
+from support import ROOT, numbers, read_lines, sorted_numbers, until
 
 
 def test_helm_test_passes(installed):
     assert "Succeeded" in installed.run("helm", "test", "tuplegrid")
     assert "bogus" in installed.run("helm", "template", "charts/tuplegrid", "--set=nats.bogus=1", fails=True)
+
+
+def test_the_page_on_kubernetes_runs_a_pipeline_as_written(cluster, shell):
+    (config := shell.folder / "kubeconfig").write_text(
+        cluster.kubectl("config", "view", "--flatten", "--minify")
+    )
+    shell.env["KUBECONFIG"] = str(config)
+    shell.pipeline({"handler": "same"}, image="localhost/tuplegrid-test:dev")
+    shell.input(numbers(3), "urls.jsonl")
+    section = (ROOT / "docs/kubernetes.md").read_text().partition("## Run a Pipeline")[2]
+    in_namespace = f"$ kubectl config set-context --current --namespace={cluster.namespace}\n"
+    run_steps(
+        steps_in(in_namespace + "```" + section.replace("k8s://default", f"k8s://{cluster.namespace}")), shell
+    )
+    assert sorted_numbers(read_lines(shell.folder / "pages.jsonl")) == [0, 1, 2]
 
 
 def test_a_second_install_reports_a_lost_nats_and_keeps_its_volume_when_uninstalled(second):
