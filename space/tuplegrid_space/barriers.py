@@ -14,7 +14,7 @@ from tuplegrid_space.store import Store
 from tuplegrid_space.tasks import wait_for
 from tuplegrid_space.trail import Trail
 
-_SOONEST_SECONDS, _LATEST_SECONDS, _IDLE_SECONDS = 0.005, 0.25, 5.0
+_SOONEST_SECONDS, _LATEST_SECONDS, _IDLE_SECONDS = 0.005, 0.25, 2.0
 _AT_ONCE = 64
 
 

@@ -30,6 +30,8 @@ class Server(Member):
                 "name": "chaos",
                 "port": 6222,
                 "no_advertise": True,
+                "ping_interval": "2s",
+                "ping_max": 3,
                 "routes": [f"nats://{each.address}:6222" for each in hosts],
             },
         }

@@ -24,6 +24,9 @@ cluster {
   name: {{ $name | quote }}
   port: 6222
   no_advertise: true
+  # Give up a silent route in 8 s. After a partition, TCP's own retries can leave it stalled for as long again.
+  ping_interval: 2s
+  ping_max: 3
   authorization {user: route, password: {{ last . | quote }}}
   routes: [
     {{- range $n := until (int $root.Values.nats.replicas) }}
