@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import resource
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -17,12 +18,17 @@ from tuplegrid_space.entry import Fields
 from tuplegrid_worker.context import Context, Reject
 from tuplegrid_worker.pipeline import Execute
 
-_function = lru_cache(maxsize=16)(unship)
+
+@lru_cache(maxsize=16)
+def _function(shipped: str, _master: str) -> Any:
+    """A function can have state, which must not pass from one master to the next."""
+    return unship(shipped)
 
 
 def limit_memory(execute: Execute) -> None:
     most = int(execute.memory[:-2]) * (2**20 if execute.memory.endswith("Mi") else 2**30)
-    if sys.platform == "linux":  # elsewhere this limit does not cover what malloc maps
+    has_own_process = threading.current_thread() is threading.main_thread()  # not so in `run_pipeline`
+    if has_own_process and sys.platform == "linux":  # elsewhere this limit does not cover what malloc maps
         resource.setrlimit(resource.RLIMIT_DATA, (most, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
 
@@ -33,7 +39,7 @@ def run_call(call: Fields, context: Context) -> Fields:
     outcome, started = {"id": call["id"]}, time.process_time()
     try:
         arguments, keywords = unship(call["arguments"])
-        outcome["result"] = ship(_function(call["function"])(*arguments, **keywords))
+        outcome["result"] = ship(_function(call["function"], call["master"])(*arguments, **keywords))
         limits.ENTRY_SIZE.check(len(outcome["result"]) + 100)
     except BaseException as error:
         frames = error.__traceback__ and error.__traceback__.tb_next
