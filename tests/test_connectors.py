@@ -139,6 +139,18 @@ def test_a_pipeline_is_a_stage_with_parameters_twice_in_one_parent(shell):
     assert run_pipeline(shell.folder / "pipeline.yaml", [{"n": 0}]) == shell.output()
 
 
+def test_a_nested_stages_own_parameter_wins(tmp_path):
+    save(
+        tmp_path,
+        "inner",
+        {"handler": "add"},
+        {"handler": "add", "params": {"amount": 2}},
+        params={"amount": 1},
+    )
+    outer = save(tmp_path, "outer", {"pipeline": {"name": "inner"}, "params": {"amount": 10}})
+    assert run_pipeline(outer, [{"n": 0}]) == [{"n": 12}]
+
+
 def test_a_nested_pipeline_can_be_in_the_same_file(tmp_path):
     documents = [
         document([{"handler": "same"}], "inner"),

@@ -98,7 +98,7 @@ def _embedded(outer: Stage, inner: Pipeline, parent: Pipeline) -> list[Stage]:
                 name=f"{outer.name}-{stage.name}",
                 take=take if take and (position or take.from_) else None,
                 write=write,
-                params=spec.params | stage.params | outer.params,
+                params=spec.params | outer.params | stage.params,
                 watermarks=stage.watermarks or outer.watermarks or spec.watermarks,
                 image=stage.image or outer.image or spec.image or parent.spec.image,
                 env=stage.env + outer.env,
