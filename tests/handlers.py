@@ -218,3 +218,12 @@ def sum_of_squares(entry, context: Context):
 async def sum_of_squares_async(entry, context: Context):
     await context.space.space.dictionary("asked").set(entry["n"], True)
     return {"n": await context.space.space.dataset(range(entry["n"])).map(lambda n: n * n).sum()}
+
+
+def fan_out_and_submit(entry, context: Context):
+    """More than one batch holds, in a commit that also starts another job."""
+    if entry.get("child"):
+        return [{"n": 7}]
+    assert not context.space.space.job(context.job).done()
+    context.space.submit("test", {"child": True})
+    return [{"n": n, "fill": "x" * 5000} for n in range(2000)]

@@ -145,6 +145,14 @@ async def test_an_async_space_has_datasets(grid):
         await asyncio.to_thread(until, lambda: grid.space.count(Template.of()) == 0)
 
 
+async def test_closing_a_space_removes_what_its_unfinished_datasets_have_on_the_grid(grid):
+    grid.run({"execute": {}})
+    async with AsyncSpace.connect(grid.space.name, grid.url) as space:
+        items = aiter(space.dataset(itertools.count()))
+        assert await anext(items) == 0
+    assert grid.space.count(Template.of()) == 0
+
+
 KILLED = """
 import os, sys, tuplegrid, tuplegrid_space.compute.master
 tuplegrid_space.compute.master.LEASE_SECONDS = 2

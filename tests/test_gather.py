@@ -1,6 +1,8 @@
 """A gather stage fires once for each job, with all that the job has upstream."""
 
+import json
 import random
+import re
 
 import pytest
 
@@ -28,6 +30,22 @@ def test_it_fires_once_for_each_job_whatever_its_size(grid, handler):
     with grid.space.transaction() as transaction:
         job = transaction.submit("test", numbers(3))
     assert list(job.results(timeout=60)) == [total_of([0, 0, 1])]
+    until(lambda: leftovers(grid.space) == [])
+
+
+def test_it_waits_for_an_oversized_commit_that_also_starts_a_job(grid):
+    grid.run({"handler": "fan_out_and_submit"}, GATHER)
+    assert grid.results([{}]) == [total_of(range(2000))]
+
+
+def test_it_can_be_sealed_or_cancelled_from_a_shell_after_a_submit_that_failed(grid, shell):
+    grid.run({"handler": "same"}, GATHER)
+    submit = f"submit test --server {grid.url} --space {grid.space.name}"
+    for option, printed in [("--seal", [total_of([5])]), ("--cancel", [])]:
+        advice = shell(f"{submit} --input -", 2, stdin='{"n": 5}\n{"n": broken}\n').stderr
+        assert option in advice
+        job = re.search(r"--job \w+", advice)[0]
+        assert list(map(json.loads, shell(f"{submit} {job} {option}").stdout.splitlines())) == printed
     until(lambda: leftovers(grid.space) == [])
 
 

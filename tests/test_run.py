@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import signal
 import subprocess
 import urllib.request
@@ -98,6 +99,32 @@ def test_unfinished_state_with_other_files_gets_a_message_that_says_what_to_do(s
     assert shell.output() == [{"n": 0}]
     shell(f"{RUN} --fresh")
     assert shell.output() == [{"n": 5}]
+
+
+def test_an_unfinished_run_resumes_in_the_folder_that_its_backup_is_restored_to(shell):
+    shell.pipeline({"handler": "obey", "concurrency": 2})
+    shell.input([{"n": 0}, {"n": 1, "gated": True}])
+    run = shell.start(RUN)
+    until(lambda: shell.output() and shell.calls(n=1))
+    run.kill()
+    shell("backup test file")
+    shell("restore file --state moved")
+    shell.open_gate()
+    assert "resuming" in shell(f"{RUN} --state moved").stderr
+    assert sorted_numbers(shell.output()) == [0, 1] and len(shell.calls(n=0)) == 1
+
+
+def test_fresh_clears_the_state_of_a_pipeline_that_serves(shell):
+    shell.pipeline({"handler": "running_count", "stateBy": "key"})
+    shell.input([{"key": 1, "n": 0}])
+    shell(RUN)
+    first = shell.output()
+    serving = shell.start("run pipeline.yaml --fresh")
+    until(lambda: "serving" in shell.log())
+    serving.terminate()
+    assert serving.wait() == 0
+    shell(RUN)
+    assert shell.output() == first
 
 
 def test_a_run_outlasts_its_server_and_its_workers(shell):
@@ -258,6 +285,13 @@ def test_a_users_tests_can_run_pipelines_whose_modules_share_a_name(tmp_path):
         assert run_pipeline(folder / "p.yaml", [{"s": 0}]) == [{"by": name}]
     with pytest.raises(JobFailed, match="timeout of 2 s"):
         run_pipeline(folder / "p.yaml", [{"s": 60}])
+
+
+def test_a_stage_that_runs_code_leaves_the_memory_limit_of_a_users_tests_alone(shell):
+    shell.pipeline({"handler": "same"}, {"execute": {}})
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    assert run_pipeline(shell.folder / "pipeline.yaml", numbers(1)) == numbers(1)
+    assert resource.getrlimit(resource.RLIMIT_DATA) == before
 
 
 def test_an_output_that_cannot_be_written_is_reported_and_the_run_resumes(shell):

@@ -1,7 +1,7 @@
 """Every form of handler, and every field of a stage."""
 
 import re
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import pytest
@@ -293,3 +293,11 @@ def test_a_stage_can_be_a_program_in_another_language(grid):
     assert sorted_numbers(grid.results(numbers(3))) == [0, 10, 20]
     errors = sorted(letter.error for letter in grid.failures([{"n": 3}, {"n": 4}]))
     assert errors == ["CommandFailed: the command ended without an answer, with status 9", "rejected: three"]
+
+
+def test_results_can_be_read_a_page_at_a_time(grid):
+    grid.run({"handler": "same"})
+    job, read = grid.submit(numbers(100)), []
+    while page := list(islice(job.results(timeout=60), 10)):
+        read += page
+    assert sorted_numbers(read) == list(range(100))

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handlers import Doc
-from support import leftovers, until
+from support import leftovers, store_of, until
 from tuplegrid import AsyncSpace, Conflict, Invalid, Template
 
 
@@ -166,6 +166,22 @@ def test_a_query_sees_what_exists_and_what_arrives_once_and_takes_nothing(space,
             assert next(totals) == sum(range(1300)) - 1
         transaction.abort()
     assert len(list(space.query(Doc, timeout=0))) == space.count(Doc) == 1301
+
+
+def test_a_query_that_has_ended_listens_no_more_and_closing_one_ends_it(space):
+    listening = store_of(space).bucket.link.on_reconnect
+    before = len(listening)
+    assert list(space.query(Doc, timeout=0)) == [] and len(listening) == before
+    with ThreadPoolExecutor() as threads:
+        with space.query(Doc) as query, space.notify(Doc) as listener:
+            readers = [threads.submit(list, each) for each in (query, listener)]
+            until(lambda: all(reader.running() for reader in readers))
+        assert [reader.result(60) for reader in readers] == [[], []]
+
+
+def test_a_dictionary_refuses_a_number_that_json_lacks(space):
+    with pytest.raises(Invalid, match="JSON has no inf"):
+        space.dictionary("d")["best"] = [float("inf")]
 
 
 async def test_an_async_query_takes_async_processors(url, space):

@@ -23,6 +23,7 @@ from tuplegrid_space.feeder import CHUNK_ENTRIES, Inlet, Input
 from tuplegrid_space.keys import Key, Phase, new_id
 from tuplegrid_space.messages import Write
 from tuplegrid_space.space import AsyncSpace
+from tuplegrid_space.store import Store
 
 log = logging.getLogger("tuplegrid")
 
@@ -53,6 +54,12 @@ def check_source(source: Source, inlet: Inlet) -> int | None:
     return count
 
 
+async def last_run(store: Store) -> str | None:
+    """The name under which checkpoints were last kept."""
+    record = await store.bucket.last("n.run.*.fed")
+    return record.key.split(".")[2] if record.data else None
+
+
 class Transfer:
     def __init__(
         self,
@@ -66,7 +73,7 @@ class Transfer:
         self.collected = Collected(sink.name, size=sink.size if job else 0) if sink else Collected("-")
         self.finished = False
         self._space = space
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._source = source
         self._sink = sink
         self._checkpoints: str | None = None
@@ -87,6 +94,7 @@ class Transfer:
         fed = msgspec.json.decode(stored, type=Fed)
         job = self._space.job(fed.job)
         if fresh:
+            await self._save(Fed(job.id))  # first, so that no later run resumes a job that is half removed
             await job.cancel()
             return False
         if (
@@ -135,7 +143,7 @@ class Transfer:
 
     async def _feed(self) -> None:
         if self._source:
-            feeder = await self._space.feeder(self._pipeline, self.fed.job, text=self._source.is_table)
+            feeder = await self._space.feeder(self.pipeline, self.fed.job, text=self._source.is_table)
             feeder.accepted = self.fed.count
             async for chunk in self._not_yet_fed(_chunks(self._source, feeder.inlet)):
                 await feeder.feed(chunk, checkpoint=self._note_fed)

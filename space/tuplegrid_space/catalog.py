@@ -13,6 +13,8 @@ from tuplegrid_space.keys import NONE, digest
 from tuplegrid_space.template import Where
 
 FORMAT = 1
+HALF_RESTORED = "half-restored"
+"""The format until a restore has ended, so that clients refuse whatever an interrupted one leaves."""
 BARRIER, GROUP = "/_barrier", "/_group"
 """After a gather stage's id, the kinds of the entries that its workers run."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import msgspec
@@ -116,13 +118,17 @@ def encode(entry: object) -> msgspec.Raw:
 
 
 def encode_exactly(entry: object) -> msgspec.Raw:
-    """For what is read back and updated, where a key that came back as text would silently be another key."""
+    """For what is read back and updated, where a key or a number that came back changed would go unnoticed."""
     data = encode(entry)
-    for level in _levels(entry):
-        for key in (
-            key for value in level if isinstance(value, dict) for key in value if not isinstance(key, str)
-        ):
-            raise Invalid(f"JSON's keys are text, so {key!r} would come back as another; use str({key!r})")
+    for value in chain.from_iterable(_levels(entry)):
+        for key in value if isinstance(value, dict) else ():
+            if not isinstance(key, str):
+                raise Invalid(
+                    f"JSON's keys are text, so {key!r} would come back as another; use str({key!r})"
+                )
+        for part in _parts(value):
+            if isinstance(part, float) and not math.isfinite(part):
+                raise Invalid(f"JSON has no {part}, so it would come back as None")
     return data
 
 

@@ -46,6 +46,7 @@ class AsyncListener(Generic[T]):
         """That of the entry last returned."""
         self._arrived = asyncio.Event()
         self._subscription = AsyncExitStack()
+        self._closed = False
         self._seen, self._seen_through = Seen(), 0
         """What was written while the existing entries were being read comes both ways."""
         self._existing = Search(store, [template], _has_appeared).everything(self._seen) if existing else None
@@ -81,10 +82,12 @@ class AsyncListener(Generic[T]):
         self._arrived.set()
 
     async def get(self, timeout: Duration | None = None) -> T | None:
-        """The next entry, or None if none comes in time."""
+        """The next entry, or None if none comes in time or the listener is closed."""
         deadline = deadline_of(timeout)
         while not self._entries:
             self._arrived.clear()
+            if self._closed:
+                return None
             if self._existing:
                 await self._open_existing(self._existing)
             elif self._unread:
@@ -126,11 +129,13 @@ class AsyncListener(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        entry = await self.get()
-        assert entry is not None
+        if (entry := await self.get()) is None:
+            raise StopAsyncIteration
         return entry
 
     async def close(self) -> None:
+        self._closed = True
+        self._arrived.set()
         await self._subscription.aclose()
 
     async def __aenter__(self) -> Self:

@@ -30,9 +30,16 @@ def steps(puts: Sequence[Put]) -> Iterator[bytes]:
     yield b"[%b]" % b",".join(step)
 
 
-def manifest_for(blob: Blob, puts: Sequence[Put], now: float) -> Put:
-    """It belongs to the job of its packs, which is therefore unfinished until they are all written."""
-    job = next((put.key.job for put in puts if put.key.job != NONE), NONE)
+def owner_of(puts: Sequence[Put], takes: Sequence[Stored]) -> str:
+    """The job that the manifest keeps unfinished: the one that goes on, before any that the commit starts."""
+    written = [put.key.job for put in puts if put.key.job != NONE]
+    jobs = set(written)
+    return next(
+        (stored.key.job for stored in takes if stored.key.job in jobs), written[0] if written else NONE
+    )
+
+
+def manifest_for(blob: Blob, job: str, now: float) -> Put:
     key = Key(Phase.WORK, State.MANIFEST, NONE, NONE, NONE, NONE, job, NONE, (), blob.id)
     return Put(key, Pack(blob.id, [0], now, blob=blob))
 

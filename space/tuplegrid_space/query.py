@@ -35,6 +35,7 @@ class AsyncQuery:
         async def matches() -> AsyncIterator[Any]:
             while (entry := await listener.get(timeout)) is not None:
                 yield entry
+            await listener.close()
 
         self.close = listener.close
         self._outputs = pipe_async(chain, matches())
@@ -59,6 +60,7 @@ class Query:
         def matches() -> Iterator[Any]:
             while entries := listener.run_async(lambda inner: inner.get_many(timeout)):
                 yield from entries
+            listener.close()
 
         self.close = listener.close
         self._outputs = pipe(chain, matches())

@@ -15,7 +15,7 @@ import msgspec
 from tuplegrid_space.address import Address
 from tuplegrid_space.backup import Summary
 from tuplegrid_space.bucket import BATCH_MESSAGES, CATALOG, Bucket
-from tuplegrid_space.catalog import FORMAT
+from tuplegrid_space.catalog import FORMAT, HALF_RESTORED
 from tuplegrid_space.committer import BATCH_BYTES
 from tuplegrid_space.errors import Invalid, NoSuchSpace, TuplegridError
 from tuplegrid_space.link import Link
@@ -23,8 +23,7 @@ from tuplegrid_space.messages import Write
 from tuplegrid_space.store import PATIENCE
 
 _LONGEST_LINE = 2**16
-_UNFINISHED = b'{"format":"half-restored"}'
-"""Stands in for the catalog until the end, so that clients refuse whatever an interrupted restore leaves."""
+_UNFINISHED = msgspec.json.encode({"format": HALF_RESTORED})
 
 
 def restore(url: str | None, file: Path) -> Summary:

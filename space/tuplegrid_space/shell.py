@@ -54,8 +54,10 @@ class Shell(Generic[A]):
         return self._run(use(self._inner))
 
     def _clean_up(self, call: Coroutine[Any, Any, object]) -> None:
-        """The garbage collector may start this in the loop's own thread, where it cannot wait."""
-        if asyncio._get_running_loop() is self._loop or sys.is_finalizing():
+        """The garbage collector may start this in the loop's own thread or after its end, and cannot wait."""
+        if not self._loop.is_running():
+            call.close()
+        elif asyncio._get_running_loop() is self._loop or sys.is_finalizing():
             self._loop.call_soon_threadsafe(self._loop.create_task, call)
         else:
             self._run(call)

@@ -46,7 +46,7 @@ class AsyncSpace(Operations):
     def __init__(self, store: Store, *, transient: bool = False, create: bool = True) -> None:
         self.store = store
         self.finder = Finder(store)
-        self.dead = DeadLetters(store)
+        self.dead = DeadLetters(store, self.open)
         self._gate = Gate(store)
         self._opener = partial(store.open, create=create, transient=transient)
         self._opening = asyncio.Lock()
@@ -65,7 +65,8 @@ class AsyncSpace(Operations):
     def is_open(self) -> bool:
         return self._opened
 
-    async def _open(self) -> Self:
+    async def open(self) -> Self:
+        """Awaiting the space does this, and so does its first use."""
         if self._closed:
             raise Unavailable("this connection to the space has been closed")
         if not self._opened:
@@ -76,7 +77,7 @@ class AsyncSpace(Operations):
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
-        return self._open().__await__()
+        return self.open().__await__()
 
     async def __aenter__(self) -> Self:
         return await self
@@ -298,7 +299,7 @@ class AsyncSpace(Operations):
 
     def job(self, id: str) -> AsyncJob:
         """A job by its id, from any client."""
-        return AsyncJob(self.store, id)
+        return AsyncJob(self.store, id, self.open)
 
 
 async def _leave(_: list[Match]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from tuplegrid_space import blobs, limits, manifest
 from tuplegrid_space.address import Address
 from tuplegrid_space.bucket import BATCH_MESSAGES, CATALOG, Bucket
 from tuplegrid_space.capacity import Capacity
-from tuplegrid_space.catalog import FORMAT, Catalog
+from tuplegrid_space.catalog import FORMAT, HALF_RESTORED, Catalog
 from tuplegrid_space.census import Census, take_census
 from tuplegrid_space.change import Change, to_counts, to_writes
 from tuplegrid_space.committer import BATCH_BYTES, Committer
@@ -32,6 +32,13 @@ log = logging.getLogger("tuplegrid")
 
 PATIENCE = 30.0
 
+Opener = Callable[[], Awaitable[object]]
+"""Is awaited before each use of a store that connects when it is first needed."""
+
+
+async def already_open() -> None:
+    pass
+
 
 class Store:
     def __init__(self, space: str, url: str | None, *, patience: float = PATIENCE, client: str | None = None):
@@ -44,6 +51,8 @@ class Store:
         self.swept: tuple[str, ...] = ()
         """Key prefixes whose markers this client erases in bulk, and so not one by one."""
         self.awaited_jobs = 0
+        self.endings: set[Callable[[], Awaitable[None]]] = set()
+        """Each removes something that is of use only to this client, and is called if that closes first."""
         self.capacity = Capacity(self.bucket)
         self._catalog_seq = 0
         self._releasing_reads = asyncio.Lock()
@@ -79,6 +88,7 @@ class Store:
         with suppress(TimeoutError, TuplegridError):
             async with asyncio.timeout(2):  # past that, upkeep does the rest
                 await self.committer.settled()  # a take that was given up on may yet have to be put back
+                await asyncio.gather(*(end() for end in self.endings))
                 while self._chores:
                     await asyncio.wait(self._chores)
                 if self.bucket.link.connected:
@@ -113,6 +123,8 @@ class Store:
             return False
         try:
             stored_format = msgspec.json.decode(record.data, type=dict).get("format")
+            if stored_format == HALF_RESTORED:
+                raise Unavailable(f"the space {self.bucket.space!r} is half-restored; restore it again")
             if stored_format != FORMAT:
                 raise Unavailable(
                     f"the space {self.bucket.space!r} is in format {stored_format}, and this tuplegrid reads"
@@ -248,8 +260,11 @@ class Store:
                 else staged
             ).append(put)
         if staged:
+            job = manifest.owner_of(staged, change.takes)
+            if any(key.job == job for key in taken):  # its outputs may name the jobs that it starts
+                staged.sort(key=lambda put: put.key.job == job)
             blob, keep = await blobs.upload(self.bucket, manifest.steps(staged))
-            change.puts = [*kept, manifest.manifest_for(blob, staged, self.now())]
+            change.puts = [*kept, manifest.manifest_for(blob, job, self.now())]
             change.notes.append(keep)
         return bool(staged)
 

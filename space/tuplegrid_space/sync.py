@@ -96,7 +96,9 @@ class Listener(Shell[AsyncListener[T]]):
         return self
 
     def __next__(self) -> T:
-        return self._run(self._inner.__anext__())
+        if (entry := self.get()) is None:
+            raise StopIteration
+        return entry
 
     def __enter__(self) -> Self:
         return self

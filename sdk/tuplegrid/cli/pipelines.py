@@ -85,9 +85,9 @@ def run(
             total = check_source(
                 source, Inlet(pipeline.name, route(pipeline).stations[0].queue, text=source.is_table)
             )
-            files = running.Files(source, _open_sink(stack, output, source), total, fresh)
+            files = running.Files(source, _open_sink(stack, output, source), total)
         folder = stack.enter_context(StateFolder(state or DEFAULT_ROOT / pipeline.name))
-        raise typer.Exit(uvloop.run(running.run(loaded, folder, server, listen, files)))
+        raise typer.Exit(uvloop.run(running.run(loaded, folder, server, listen, files, fresh)))
 
 
 @app.command()
@@ -99,6 +99,12 @@ def submit(
     job: Annotated[
         str | None, typer.Option(metavar="ID", help="In place of --input: append this job's results.")
     ] = None,
+    seal: Annotated[
+        bool, typer.Option("--seal", help="With --job: let its gather stages fire with what was fed.")
+    ] = False,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="With --job: remove all that is left of it.")
+    ] = False,
     encoding: Encoding = "utf-8",
     server: Server = None,
     state: State = None,
@@ -107,6 +113,8 @@ def submit(
     """Feed a pipeline that runs elsewhere, and collect the results of this input only."""
     if bool(input) == bool(job) or (detach and (job or output)):
         raise Invalid("give --input (with --output or --detach), or --job")
+    if (seal or cancel) and (not job or (cancel and (seal or output))):
+        raise Invalid("give --job with --seal, or --job with --cancel alone")
     if pipeline.endswith((".yaml", ".yml")):
         declared = load(Path(pipeline)).pipeline
         pipeline, space = declared.name, space or declared.space
@@ -114,6 +122,11 @@ def submit(
     async def transfer(url: str, stack: ExitStack) -> int:
         async with open_spaces(url, space) as spaces:
             home = _home_of(pipeline, spaces)
+            if job and cancel:
+                await home.job(job).cancel()
+                return 0
+            if job and seal:
+                await home.job(job).seal()
             source, total = None, None
             if input:
                 source = stack.enter_context(closing(Source(input, encoding)))

@@ -21,7 +21,7 @@ from tuplegrid.files.sink import Sink
 from tuplegrid.files.source import Source
 from tuplegrid.server.embedded import EmbeddedServer
 from tuplegrid.server.state import StateFolder
-from tuplegrid.transfer import Transfer
+from tuplegrid.transfer import Transfer, last_run
 from tuplegrid_operator.local import LocalGrid
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.service.keeper import Keeper
@@ -39,7 +39,6 @@ class Files:
     source: Source
     sink: Sink
     total: int | None
-    fresh: bool
 
 
 class Interrupts:
@@ -84,7 +83,12 @@ async def service(keeper: Keeper, listen: str, state: StateFolder | None) -> Asy
 
 
 async def run(
-    loaded: PipelineFile, state: StateFolder, server: str | None, listen: str, files: Files | None
+    loaded: PipelineFile,
+    state: StateFolder,
+    server: str | None,
+    listen: str,
+    files: Files | None,
+    fresh: bool,
 ) -> int:
     pipeline, started = loaded.pipeline, time.monotonic()
     async with AsyncExitStack() as stack:
@@ -98,20 +102,22 @@ async def run(
         space = await stack.enter_async_context(AsyncSpace(Store(pipeline.space, url, patience=math.inf)))
         if not server:
             await _free_what_the_last_run_held(space.store)
-        transfer = files and Transfer(space, pipeline.name, files.source, files.sink)
-        if files and transfer and await transfer.resume(state.secret("run"), fresh=files.fresh):
+        source, sink = (files.source, files.sink) if files else (None, None)
+        transfer = Transfer(space, pipeline.name, source, sink)
+        if (files or fresh) and await transfer.resume(
+            await _run_name(space.store, state, server), fresh=fresh
+        ):
             say(
                 f"resuming: {transfer.fed.count:,} entries were fed, and {transfer.collected.count:,} results written"
             )
-        if files:
-            await _settle_state(space, loaded, files.fresh)
+        await _settle_state(space, loaded, fresh)
         grid = LocalGrid(space.store, url, pipeline, loaded.folders, say)
         await grid.scaler.register()
         await stack.enter_async_context(service(Keeper(url, only=pipeline.space), listen, state))
         if not pipeline.spec.paused:
             grid.warm_up()
         stack.push_async_callback(_stop, grid, interrupts)
-        if not (files and transfer):
+        if not files:
             say(
                 f"serving {pipeline.name} until Ctrl-C"
                 + ("" if server else f"; to reach it: export TUPLEGRID_URL=$(cat {state.path}/url)")
@@ -125,6 +131,11 @@ async def run(
             say("interrupted; give the same command again to resume")
             return 128 + interrupts.last
         return await _conclude(space, transfer, started)
+
+
+async def _run_name(store: Store, state: StateFolder, server: str | None) -> str:
+    """Runs can share a named server. An embedded one has a single run, which a restore may have brought."""
+    return (not server and await last_run(store)) or state.secret("run")
 
 
 async def _settle_state(space: AsyncSpace, loaded: PipelineFile, fresh: bool) -> None:
@@ -195,8 +206,12 @@ async def submit(space: AsyncSpace, transfer: Transfer, total: int | None, detac
             if transfer.fed.count and not transfer.finished:
                 say(
                     f"the {transfer.fed.count:,} entries that were fed go on;"
-                    f" `submit --job {job}` collects their results"
+                    f" `submit --job {job}` collects their results, and with --cancel removes them"
                 )
+                if not transfer.fed.complete and space.store.catalog.gathers(transfer.pipeline):
+                    say(
+                        "its gather stages wait for more input; add --seal to let them fire with what was fed"
+                    )
     if interrupts.last:
         return 128 + interrupts.last
     if detach:

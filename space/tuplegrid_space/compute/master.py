@@ -18,6 +18,7 @@ from tuplegrid_space.compute.shipping import unship
 from tuplegrid_space.entry import Fields, Schema, encode, fields_of
 from tuplegrid_space.errors import Invalid, LeaseExpired, TaskFailed, Unavailable
 from tuplegrid_space.gate import Gate
+from tuplegrid_space.job import AsyncJob
 from tuplegrid_space.keys import NONE, Key, Phase, new_id
 from tuplegrid_space.lease import AsyncLease
 from tuplegrid_space.pack import CHUNK_BYTES, Stored
@@ -60,7 +61,7 @@ class Master:
         self.fields = attributes | {"submitter": submitter[:100], "python": PYTHON, "master": new_id()}
         """Of every call, besides the call itself."""
         self._space, self._store = space, space.store
-        self._job = space.job(self.fields["master"])
+        self._job = AsyncJob(space.store, self.fields["master"])
         self._gate = Gate(space.store)
         self._read: list[Stored] = []
         """Outcomes that are left in the space until there are enough to be worth a commit."""
@@ -79,6 +80,7 @@ class Master:
         await store.commit(Change(puts=[put._replace(pack=put.pack.but(anchors=self._job.id))]))
         self._lease = AsyncLease(store, put.key)
         self._renewing = asyncio.create_task(self._renew())
+        store.endings.add(self.end)
         return self
 
     async def _renew(self) -> None:
@@ -163,7 +165,10 @@ class Master:
         return withdrawn
 
     async def end(self) -> None:
+        if self.end not in self._store.endings:
+            return
         self._renewing.cancel()
         await self._job.cancel()
         with suppress(LeaseExpired):
             await self._lease.cancel()
+        self._store.endings.discard(self.end)

@@ -34,7 +34,7 @@ class AsyncBarrier:
         if not isinstance(parties, int) or parties < 1:
             raise Invalid(f"a barrier is for 1 or more parties, not {parties!r}")
         self.name, self.parties = name, parties
-        self._shelf = Shelf(space.store, "Barrier", name, space)
+        self._shelf = Shelf(space.store, "Barrier", name, space.open)
 
     def _arrived(self, entry: msgspec.Raw | None) -> list[str]:
         waiting = msgspec.json.decode(entry, type=_Waiting) if entry else _Waiting(self.parties, [])

@@ -37,7 +37,7 @@ class Chunk(NamedTuple):
 
 class Chunks(Generic[H]):
     def __init__(self, space: AsyncSpace, kind: str, name: str, header: type[H]) -> None:
-        self._shelf = Shelf(space.store, kind, name, space)
+        self._shelf = Shelf(space.store, kind, name, space.open)
         self._store = space.store
         self._header = header
         self._replaced = f"the {kind} {name!r} has been replaced or deleted meanwhile"

@@ -57,7 +57,7 @@ class AsyncDictionary:
 
     def __init__(self, space: AsyncSpace, name: str) -> None:
         self.name = name
-        self._shelf = Shelf(space.store, KIND, name, space)
+        self._shelf = Shelf(space.store, KIND, name, space.open)
 
     async def get(self, key: Any, default: Any = None) -> Any:
         return value_of((await self._shelf.get(id_of(key))).entry, default)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from tuplegrid_space.change import Change
 from tuplegrid_space.errors import Conflict, Invalid
 from tuplegrid_space.keys import NONE, Key, Phase, State, digest, new_id
 from tuplegrid_space.pack import Pack, Put, Stored
-from tuplegrid_space.store import Store
+from tuplegrid_space.store import Opener, Store, already_open
 
 
 class Slot(NamedTuple):
@@ -30,19 +30,14 @@ class Slot(NamedTuple):
 
 
 class Shelf:
-    def __init__(self, store: Store, kind: str, name: str, opened: Awaitable[object] | None = None) -> None:
-        """`opened` is awaited before each look, for a store that connects on first use."""
+    def __init__(self, store: Store, kind: str, name: str, opened: Opener = already_open) -> None:
         if not isinstance(name, str) or not name:
             raise Invalid(f"a {kind} needs a name, such as 'totals', not {name!r}")
-        self.store, self._opened = store, opened
+        self.store, self.ready = store, opened
         self.pattern = Key(Phase.REST, State.FIXED, NONE, kind, NONE, NONE, NONE, digest(name))
 
     def key(self, id: str) -> Key:
         return self.pattern._replace(id=id)
-
-    async def ready(self) -> None:
-        if self._opened:
-            await self._opened
 
     async def locate(self, id: str) -> Stored:
         """An empty key gives a pack with no entries, and taking that checks that the key is still empty."""
