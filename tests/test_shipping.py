@@ -70,3 +70,9 @@ def test_a_functions_state_does_not_pass_to_the_next_action(compute):
     seen = set()
     unseen = compute.dataset([1, 1, 2], partition_size=3).filter(lambda n: n not in seen and not seen.add(n))
     assert [unseen.count() for _ in range(5)] == [2] * 5
+
+
+def test_a_shared_structure_can_come_back_from_the_grid(compute):
+    compute.dictionary("d")["key"] = 1
+    (returned,) = compute.dataset(["d"]).map(lambda name: compute.dictionary(name)).collect()
+    assert returned["key"] == 1

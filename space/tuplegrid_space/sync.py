@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from weakref import WeakValueDictionary
 
 from tuplegrid_space import filing
 from tuplegrid_space.dead import DeadLetter, DeadLetters
@@ -176,7 +177,8 @@ class Space(_Operations[AsyncSpace]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It travels as its name. A worker connects with its own credentials."""
+        """It travels as its name. A worker connects with its own credentials, and one that comes back is itself."""
+        _sent[self.name, os.getpid()] = self
         return _shared, (self.name,)
 
     @property
@@ -293,8 +295,11 @@ class Space(_Operations[AsyncSpace]):
         return Job(self._inner.job(id), self._loop)
 
 
+_sent: WeakValueDictionary[tuple[str, int], Space] = WeakValueDictionary()
+
+
 def _shared(name: str) -> Space:
-    return _connected(name, os.getpid())
+    return _sent.get((name, os.getpid())) or _connected(name, os.getpid())
 
 
 @functools.cache
