@@ -10,6 +10,8 @@ import pytest
 
 from handlers import Doc
 from support import Service, Shell, numbers, until
+from tuplegrid_space.errors import NoSuchSpace
+from tuplegrid_space.service.keeper import Keeper
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +131,8 @@ def test_the_shell_commands(shell, url, space):
     assert shell("take Doc n=2", 1).stdout == ""
     shell(f"delete-space {space.name} --yes")
     assert "no space named" in shell("count Doc", 2).stderr
+
+
+async def test_a_run_serves_no_space_but_its_own(url, space):
+    with pytest.raises(NoSuchSpace, match="only the space 'own'"):
+        await Keeper(url, only="own").space(space.name, create=False)

@@ -33,7 +33,10 @@ class Word(Entry, frozen=True, rename="camel", index=("plain_text",)):
         msgspec.structs.force_setattr(self, "plain_text", self.plain_text.lower())
 
     def worth(self):
-        return self.size * RATE
+        return (self.size - NOTHING.size) * RATE
+
+
+NOTHING = Word(plain_text="")
 
 
 class Quote(Word, kind="Citation"):

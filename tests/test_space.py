@@ -1,7 +1,8 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
 
 import nats
 import pytest
@@ -199,6 +200,49 @@ def test_change_is_atomic(space, other):
     with ThreadPoolExecutor() as pool:
         list(pool.map(add, [space, other, space, other]))
     assert list(space.contents(Doc)) == [Doc(n=100)]
+
+
+def test_change_checks_types_and_keeps_the_fields_that_its_class_does_not_know(space):
+    space.write({"n": 1, "newer": [7]}, kind="Unique")
+    with pytest.raises(Invalid, match="Expected `int`"):
+        space.change(Unique, lambda entry: Unique(n=entry.n / 2))
+    space.change(Unique, lambda entry: Unique(n=entry.n + 1))
+    assert space.take(Template.of("Unique")) == {"n": 2, "newer": [7]}
+
+
+def test_times_are_ordered_as_times_and_what_would_match_wrongly_is_refused(space):
+    class Sale(Entry):
+        at: datetime
+        took: timedelta
+        price: Decimal | None = None
+
+    noon = datetime(2027, 1, 1, 12, tzinfo=UTC)
+    space.write(Sale(at=noon + timedelta(seconds=0.5), took=timedelta(seconds=100)))
+    assert space.count(Sale.where(at=Is.gt(noon), took=Is.gt(timedelta(seconds=20)))) == 1
+    assert space.count(Sale.where(at=Is.lt(noon.astimezone(timezone(timedelta(hours=2)))))) == 0
+    for template in (lambda: Sale.where(price=Is.gt(20)), lambda: Template.of(price=Is.lt(Decimal(20)))):
+        with pytest.raises(Invalid, match="price: a Decimal"):
+            template()
+    with pytest.raises(Invalid, match="omit_defaults"):
+        type(Entry)("Terse", (Entry,), {}, omit_defaults=True)
+
+
+def test_closing_a_space_ends_its_waits(url, space):
+    with ThreadPoolExecutor() as threads, Space.connect(space.name, url) as own:
+        listening = threads.submit(list, own.notify(Doc))
+        taking = threads.submit(own.take, Doc, None)
+        until(lambda: own._inner.finder._waiters == 2)
+    assert listening.result() == [] and isinstance(taking.exception(), Unavailable)
+
+
+def test_a_listener_is_told_when_a_delay_ends_and_a_query_of_a_change(space):
+    with space.notify(Doc) as listener:
+        space.write(Doc(n=0), delay=0.1)
+        assert listener.get(60) == Doc(n=0)
+    with space.query(Doc, timeout=60) as query:
+        assert next(query) == Doc(n=0)
+        space.change(Doc, lambda _: Doc(n=1))
+        assert next(query) == Doc(n=1)
 
 
 def test_notify_sees_each_new_entry_once_however_short_lived(space, other):

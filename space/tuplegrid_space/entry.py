@@ -43,6 +43,11 @@ class _EntryMeta(msgspec.StructMeta):
         kind: str | None = None,
         **options: Any,
     ) -> _EntryMeta:
+        for option in ("omit_defaults", "array_like"):
+            if options.get(option):
+                raise Invalid(
+                    f"{name} cannot have {option}: templates need every field stored under its name"
+                )
         cls: Any = super().__new__(mcls, name, bases, namespace, **{"kw_only": True, **options})
         if not any(isinstance(base, _EntryMeta) for base in bases):
             cls.__schema__ = Schema("")
@@ -130,6 +135,18 @@ def encode_exactly(entry: object) -> msgspec.Raw:
             if isinstance(part, float) and not math.isfinite(part):
                 raise Invalid(f"JSON has no {part}, so it would come back as None")
     return data
+
+
+def encode_update(entry: object, old: msgspec.Raw, *, text: bool) -> msgspec.Raw:
+    """The fields that an Entry's class does not declare, a subclass's for example, stay as they were."""
+    data = encode(entry)
+    if not isinstance(entry, Entry):
+        return data
+    decode(data, type(entry))  # a struct's constructor checks no types
+    spelt = column_key if text else str
+    declared = set(map(spelt, entry.__struct_encode_fields__))
+    others = {name: value for name, value in fields_of(old).items() if spelt(name) not in declared}
+    return encode(others | fields_of(data)) if others else data
 
 
 def _levels(entry: object) -> Iterator[list[Any]]:

@@ -205,6 +205,12 @@ def freed(put: Put, now: float) -> Put:
     return Put(_free_key(put.key, pack, now), pack)
 
 
+def retimed(stored: Stored, now: float, **changes: Any) -> Put:
+    """If its delay has ended, it is new to listeners."""
+    put = freed(whole(stored, **changes), now)
+    return put._replace(new=put.key.state != stored.key.state and not stored.pack.failure)
+
+
 def held(put: Put, holder: str) -> Put:
     return Put(put.key._replace(state=State.HELD, mark=holder), put.pack.but(readers=[]))
 

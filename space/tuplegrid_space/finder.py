@@ -59,7 +59,7 @@ class Finder:
         await self.catch_up(search.templates)
         if time.monotonic() >= deadline:
             return await self._attempt(search, limit, claim)
-        with self._tending():
+        with self.tending():
             if not await _acquire(search.first_in_line, deadline):
                 return []
             try:
@@ -73,7 +73,7 @@ class Finder:
         """Waits only while `blockers` finds matches that others hold."""
         if entries := await self.get(search, 1, claim, 0):
             return entries
-        with self._tending():
+        with self.tending():
             return await self._wait(search, 1, claim, deadline, blockers)
 
     async def _wait(
@@ -105,7 +105,8 @@ class Finder:
         return []
 
     @contextmanager
-    def _tending(self) -> Iterator[None]:
+    def tending(self) -> Iterator[None]:
+        """Meanwhile, delays and dead clients' holds end on time even if nobody else sees to them."""
         self._waiters += 1
         self._tender = self._tender or asyncio.create_task(self._tend())
         try:

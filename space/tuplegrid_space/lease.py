@@ -29,7 +29,7 @@ class AsyncLease:
         length = None if duration is None else seconds(duration, "a lease")
         while True:
             stored, now = await self._find(), self._store.now()
-            renewed = filing.freed(filing.whole(stored, expires=0 if length is None else now + length), now)
+            renewed = filing.retimed(stored, now, expires=0 if length is None else now + length)
             if await self._store.commit_if_current(Change([stored], [renewed])):
                 self._key, self._expires = renewed.key, renewed.pack.expires
                 return

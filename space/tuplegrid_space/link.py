@@ -126,6 +126,8 @@ class Link:
     async def close(self) -> None:
         with suppress(OSError):
             await self._client.close()
+        for wake in list(self.on_reconnect):  # whoever waits looks again, and learns that it is closed
+            wake()
 
     @property
     def connected(self) -> bool:

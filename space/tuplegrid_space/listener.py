@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from typing import Generic, Self, TypeVar
@@ -12,6 +12,7 @@ from typing import Generic, Self, TypeVar
 from tuplegrid_space.bucket import CATALOG
 from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.errors import Conflict, Missed
+from tuplegrid_space.finder import Finder
 from tuplegrid_space.keys import Key, State, token_name
 from tuplegrid_space.messages import Record
 from tuplegrid_space.pack import Stored, parse
@@ -47,16 +48,19 @@ class AsyncListener(Generic[T]):
         self._arrived = asyncio.Event()
         self._subscription = AsyncExitStack()
         self._closed = False
-        self._seen, self._seen_through = Seen(), 0
-        """What was written while the existing entries were being read comes both ways."""
-        self._existing = Search(store, [template], _has_appeared).everything(self._seen) if existing else None
+        self._scanned: dict[str, dict[int, Seen]] = defaultdict(dict)
+        """By origin and sequence number. What was written while existing entries were read comes both ways."""
+        self._scanned_through = 0
+        self._existing = Search(store, [template], _has_appeared).everything() if existing else None
 
-    async def start(self) -> Self:
+    async def start(self, finder: Finder) -> Self:
         # Every kind, because a subtype's first entry can arrive before a subscription to it could.
         patterns = [str(Key(state=State.READY)), str(Key(state=State.PARKED)), CATALOG]
         lost = Missed("the connection or the leader changed, so entries may have been missed")
         listening = self._store.bucket.listening(patterns, self._receive, lambda: self._push(lost))
         await self._subscription.enter_async_context(listening)
+        self._subscription.enter_context(finder.tending())
+        self._store.endings.add(self.close)
         await self._store.refresh()  # also proves that the server has the subscription
         return self
 
@@ -107,8 +111,11 @@ class AsyncListener(Generic[T]):
         if match := await anext(matches, None):
             self.kind = match.stored.kind
             self._entries.extend(match.entries)
+            stored = match.stored
+            self._scanned[stored.pack.origin].setdefault(stored.seq, Seen()).add(stored, match.positions)
+            self._scanned_through = max(self._scanned_through, stored.seq)
         else:
-            self._existing, self._seen_through = None, (await self._store.bucket.info())["state"]["last_seq"]
+            self._existing = None
 
     async def _open(self, item: Record | Missed) -> None:
         if isinstance(item, Missed):
@@ -120,8 +127,11 @@ class AsyncListener(Generic[T]):
         except Conflict:
             raise Missed("an entry over 512 KiB was taken before the listener could fetch it") from None
         found = list(select(self._store.catalog, [self._template], stored.kind, raw, stored.pack.text))
-        if stored.seq <= self._seen_through:
-            found = [found[i] for i in self._seen.add(stored, [position for position, _ in found])]
+        if stored.seq > self._scanned_through:
+            self._scanned.clear()
+        for seq, seen in self._scanned.get(stored.pack.origin, {}).items():
+            if seq >= stored.seq:  # or else the entry has been changed since
+                found = [(position, entry) for position, entry in found if not seen.has(stored, position)]
         self.kind = stored.kind
         self._entries.extend(entry for _, entry in found)
 
@@ -135,6 +145,7 @@ class AsyncListener(Generic[T]):
 
     async def close(self) -> None:
         self._closed = True
+        self._store.endings.discard(self.close)
         self._arrived.set()
         await self._subscription.aclose()
 

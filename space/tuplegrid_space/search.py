@@ -49,6 +49,9 @@ class Seen:
         self._numbers: dict[str, int] = defaultdict(int)
         """For each origin, a bit for each number."""
 
+    def has(self, stored: Stored, position: int) -> bool:
+        return bool(self._numbers[stored.pack.origin] >> stored.pack.numbers[position] & 1)
+
     def add(self, stored: Stored, positions: Sequence[int]) -> list[int]:
         """Returns the indexes of those positions whose entries are new."""
         origin, numbers = stored.pack.origin, stored.pack.numbers
@@ -191,9 +194,9 @@ class Search:
         keys = {match.stored.key for match in taken}
         self._ahead = {s.key: s for s in written if s.key in keys and self._eligible(s)} | self._ahead
 
-    async def everything(self, seen: Seen | None = None) -> AsyncIterator[Match]:
+    async def everything(self) -> AsyncIterator[Match]:
         """Each entry that matches throughout, once, even if it moves meanwhile."""
-        seen = seen or Seen()
+        seen = Seen()
         for pattern in self.patterns():
             async for packs in self._store.scan(pattern):
                 for stored in await self._store.current(filter(self._may_match, packs)):

@@ -12,7 +12,7 @@ from tuplegrid_space import filing
 from tuplegrid_space.change import Change
 from tuplegrid_space.dead import DeadLetters
 from tuplegrid_space.durations import Duration, deadline_of
-from tuplegrid_space.entry import AnyEntry, encode
+from tuplegrid_space.entry import AnyEntry, encode_update
 from tuplegrid_space.errors import Conflict, Full, Invalid, Unavailable
 from tuplegrid_space.feeder import Feeder, Inlet
 from tuplegrid_space.finder import Finder
@@ -156,13 +156,12 @@ class AsyncSpace(Operations):
         """
 
         async def replace(matches: list[Match]) -> list[Stored]:
-            ((stored, positions, _, entries),) = matches
+            ((stored, positions, (old,), entries),) = matches
             before, entries[0] = type(entries[0]), update(entries[0])
             if type(entries[0]) is not before:
                 raise Invalid(f"`update` must return a {before.__name__}, not {type(entries[0]).__name__}")
-            key, pack, _ = filing.part_of(
-                stored, positions, entries=[encode(entries[0])], blob=None, text=False
-            )
+            new = encode_update(entries[0], old, text=stored.pack.text)
+            key, pack, _ = filing.part_of(stored, positions, entries=[new], blob=None, text=False)
             puts = filing.refile(self.store.catalog, Stored(key, pack, 0), pack.entries, self.store.now())
             puts = [put._replace(new=True) for put in puts] + filing.without(stored, positions)
             return await self.store.commit(Change([stored], puts))
@@ -220,7 +219,7 @@ class AsyncSpace(Operations):
     async def notify(self, template: Like[T]) -> AsyncListener[T]:
         """Listen for the matching entries that are written from now on."""
         await self
-        return await AsyncListener(self.store, as_template(template)).start()
+        return await AsyncListener(self.store, as_template(template)).start(self.finder)
 
     async def query(
         self, template: Like[Any], *processors: Callable[..., Any], timeout: Duration | None = None
@@ -235,7 +234,7 @@ class AsyncSpace(Operations):
     async def follow(self, template: Like[T]) -> AsyncListener[T]:
         """Like `notify`, but it begins with the matches that exist."""
         await self
-        listener = await AsyncListener(self.store, as_template(template), existing=True).start()
+        listener = await AsyncListener(self.store, as_template(template), existing=True).start(self.finder)
         await self.finder.catch_up([as_template(template)])
         return listener
 

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 
@@ -39,10 +43,27 @@ def _equal(value: Any, wanted: Any) -> bool:
 
 def _ordering(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
     def test(value: Any, bound: Any) -> bool:
-        comparable = type(value) is str if type(bound) is str else type(value) in (int, float)
-        return comparable and compare(value, bound)
+        if type(bound) is not str:
+            return type(value) in (int, float) and compare(value, bound)
+        if type(value) is str and (moment := _as_time(bound)) is not None:
+            try:
+                return compare(msgspec.convert(value, type(moment)), moment)
+            except TypeError:  # only one of them has a time zone
+                return False
+            except msgspec.ValidationError:
+                pass
+        return type(value) is str and compare(value, bound)
 
     return test
+
+
+@lru_cache(maxsize=64)
+def _as_time(text: str) -> object:
+    """As text, times in different zones or with fractions of a second would be in the wrong order."""
+    for cls in (datetime, time, timedelta):
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(text, cls)
+    return None
 
 
 def _like(value: Any, pattern: str) -> bool:
@@ -141,7 +162,16 @@ class Is:
 
 
 def _from_keywords(conditions: Mapping[str, Any]) -> Where:
-    return parse_where({f: c.tests if isinstance(c, Is) else {"eq": c} for f, c in conditions.items()})
+    where = {f: c.tests if isinstance(c, Is) else {"eq": c} for f, c in conditions.items()}
+    for field, tests in where.items():
+        if any(isinstance(operand, Decimal) for operand in tests.values()):
+            _check_unordered(field, tests)
+    return parse_where(where)
+
+
+def _check_unordered(field: str, tests: Mapping[str, Any]) -> None:
+    if any(_OPERATORS[name][1] is _BOUND for name in tests):
+        raise Invalid(f"{field}: a Decimal is stored as text, and cannot be ordered; store an int or a float")
 
 
 @dataclass(frozen=True)
@@ -162,6 +192,8 @@ class Template(Generic[T_co]):
         stored = {entry_class.stored_name(field): value for field, value in conditions.items()}
         where = _from_keywords(stored)
         for field in msgspec.structs.fields(entry_class):
+            if Decimal in (field.type, *get_args(field.type)):
+                _check_unordered(field.name, where.get(field.encode_name, {}))
             if "eq" in where.get(field.encode_name, {}) and stored[field.encode_name] is not None:
                 try:
                     msgspec.convert(where[field.encode_name]["eq"], field.type)

@@ -144,8 +144,7 @@ async def _timed_out(store: Store, stored: Stored) -> list[Put]:
         if stored.pack.anchors:
             await cancel_job(store, stored.pack.anchors)
         return []
-    put = filing.freed(filing.whole(stored), now)
-    return [put._replace(new=put.key.state != stored.key.state and not stored.pack.failure)]
+    return [filing.retimed(stored, now)]
 
 
 async def struck(store: Store, stored: Stored) -> list[Put]:

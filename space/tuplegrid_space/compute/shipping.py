@@ -112,11 +112,17 @@ def _struct_class(
         namespace: dict[str, Any] = {"__annotations__": {field: Any for field, *_ in fields}}
         for field, stored, default, factory in fields:
             namespace[field] = msgspec.field(name=stored, default=default, default_factory=factory)  # type: ignore[call-overload]
-        if has_post_init:  # msgspec keeps the one that it finds now, before the real one has come
-            namespace["__post_init__"] = lambda self: type(self).__post_init__(self)
+        if has_post_init:
+            namespace["__post_init__"] = _post_init
         cls = _classes[id] = types.new_class(name, bases, options, lambda body: body.update(namespace))
         _ids[cls] = id
     return cls
+
+
+def _post_init(struct: Any) -> None:
+    """msgspec keeps the one that a class is made with. The sender has checked what arrives before the real one."""
+    if type(struct).__post_init__ is not _post_init:
+        type(struct).__post_init__(struct)
 
 
 def _set_members(cls: type, members: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tuplegrid_space.address import Address
 from tuplegrid_space.bucket import list_spaces
-from tuplegrid_space.errors import TuplegridError, Unavailable
+from tuplegrid_space.errors import NoSuchSpace, TuplegridError, Unavailable
 from tuplegrid_space.link import Link
 from tuplegrid_space.space import AsyncSpace
 from tuplegrid_space.store import Store
@@ -63,11 +63,13 @@ class Keeper:
                 await self.space(name, create=False)
 
     async def space(self, name: str, *, create: bool) -> AsyncSpace:
+        if self._only not in (None, name):
+            raise NoSuchSpace(f"only the space {self._only!r} is served here")
         if name not in self.spaces:
             async with self._changing:
                 if name not in self.spaces:
                     store = Store(name, self._url, patience=_PATIENCE)
-                    self.spaces[name] = await AsyncSpace(store, create=create and self._only in (None, name))
+                    self.spaces[name] = await AsyncSpace(store, create=create)
                     self._keeping[name] = asyncio.create_task(_keep(store))
         return self.spaces[name]
 
