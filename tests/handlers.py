@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import json
+import multiprocessing
 import os
 import signal
 import time
@@ -227,3 +228,12 @@ def fan_out_and_submit(entry, context: Context):
     assert not context.space.space.job(context.job).done()
     context.space.submit("test", {"child": True})
     return [{"n": n, "fill": "x" * 5000} for n in range(2000)]
+
+
+def end_a_child(entry):
+    child = multiprocessing.get_context("fork").Process(target=signal.pause)
+    child.start()
+    while child.is_alive():
+        child.terminate()
+        child.join(0.1)
+    return {"status": child.exitcode}

@@ -1,18 +1,20 @@
 """The commands, as a user gives them."""
 
+import gc
 import json
 import re
 import resource
 import signal
 import subprocess
 import urllib.request
+from contextlib import suppress
 
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from support import ROOT, TESTS, document, is_gone, numbers, sorted_numbers, until
-from tuplegrid import JobFailed, Space
+from tuplegrid import Invalid, JobFailed, Space
 from tuplegrid.testing import run_pipeline
 
 RUN = "run pipeline.yaml --input in.jsonl --output out.jsonl"
@@ -276,8 +278,8 @@ def test_a_users_test_gets_the_results_or_the_handlers_own_exception(shell, monk
 
 
 def test_a_users_tests_can_run_pipelines_whose_modules_share_a_name(tmp_path):
-    for name in "xy":
-        (folder := tmp_path / name).mkdir()
+    for name in ("x/below", "x", "y"):
+        (folder := tmp_path / name).mkdir(parents=True, exist_ok=True)
         (folder / "namesake.py").write_text(
             f"import time\ndef f(e): time.sleep(e['s']); return dict(by={name!r})"
         )
@@ -285,6 +287,42 @@ def test_a_users_tests_can_run_pipelines_whose_modules_share_a_name(tmp_path):
         assert run_pipeline(folder / "p.yaml", [{"s": 0}]) == [{"by": name}]
     with pytest.raises(JobFailed, match="timeout of 2 s"):
         run_pipeline(folder / "p.yaml", [{"s": 60}])
+
+
+def test_a_users_tests_leak_no_descriptors_and_mix_no_environments(shell):
+    def descriptors():
+        gc.collect()
+        return psutil.Process().num_fds()
+
+    shell.pipeline({"handler": "same"}, {"handler": "same_async"})
+    run_pipeline(shell.folder / "pipeline.yaml", numbers(1))
+    before = descriptors()
+    for _ in range(3):
+        run_pipeline(shell.folder / "pipeline.yaml", numbers(1))
+    until(lambda: descriptors() <= before, every=0.2)
+    shell.pipeline(*({"handler": "same", "env": [{"name": "MODE", "value": mode}]} for mode in "ab"))
+    with pytest.raises(Invalid, match="two stages give MODE different values"):
+        run_pipeline(shell.folder / "pipeline.yaml", [])
+
+
+def test_an_interrupted_submit_and_its_sequel_write_each_result_once(shell):
+    shell.pipeline({"handler": "obey", "params": {"sleep": 0.002}})
+    shell.input(numbers(1000))
+    shell.serve()
+    job = shell("submit test --input in.jsonl --detach").stdout.strip()
+    collect, output = f"submit test --job {job} --output out.jsonl", shell.folder / "out.jsonl"
+    output.touch()
+    for _ in range(2):
+        size, submit = output.stat().st_size, shell.start(collect)
+        until(
+            lambda size=size, submit=submit: output.stat().st_size > size or submit.poll() is not None,
+            every=0,
+        )
+        with suppress(psutil.NoSuchProcess):
+            submit.send_signal(signal.SIGINT)
+        submit.wait()
+    shell(collect)
+    assert sorted_numbers(shell.output()) == list(range(1000))
 
 
 def test_a_stage_that_runs_code_leaves_the_memory_limit_of_a_users_tests_alone(shell):

@@ -220,6 +220,7 @@ def test_times_are_ordered_as_times_and_what_would_match_wrongly_is_refused(spac
     space.write(Sale(at=noon + timedelta(seconds=0.5), took=timedelta(seconds=100)))
     assert space.count(Sale.where(at=Is.gt(noon), took=Is.gt(timedelta(seconds=20)))) == 1
     assert space.count(Sale.where(at=Is.lt(noon.astimezone(timezone(timedelta(hours=2)))))) == 0
+    assert space.count(Sale.where(at=Is.gt(noon.replace(tzinfo=None)))) == 1
     for template in (lambda: Sale.where(price=Is.gt(20)), lambda: Template.of(price=Is.lt(Decimal(20)))):
         with pytest.raises(Invalid, match="price: a Decimal"):
             template()

@@ -1,6 +1,7 @@
 """Every form of handler, and every field of a stage."""
 
 import re
+import signal
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -301,3 +302,8 @@ def test_results_can_be_read_a_page_at_a_time(grid):
     while page := list(islice(job.results(timeout=60), 10)):
         read += page
     assert sorted_numbers(read) == list(range(100))
+
+
+def test_a_handler_can_terminate_the_processes_that_it_forks(grid):
+    grid.run({"handler": "end_a_child"})
+    assert grid.results([{}]) == [{"status": -signal.SIGTERM}]

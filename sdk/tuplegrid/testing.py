@@ -95,12 +95,13 @@ def run_pipeline(file: str | Path, entries: Iterable[AnyEntry], *, timeout: floa
     of a handler is raised here, as it is, without a retry.
     """
     loaded, inputs = load(Path(file)), list(entries)
-    variables = {
-        name: value
-        for stage in loaded.pipeline.spec.stages
-        for name, value in environment_of(stage).items()
-        if os.environ.get(name) != value
-    }
+    variables: dict[str, str] = {}
+    for stage in loaded.pipeline.spec.stages:
+        for name, value in environment_of(stage).items():
+            if os.environ.get(name) != value and variables.setdefault(name, value) != value:
+                raise Invalid(
+                    f"two stages give {name} different values, and run in one process here; use params"
+                )
     # A thread of its own, so that an async test can call this too.
     with (
         local_server() as url,
@@ -129,13 +130,19 @@ def _importing_from(folders: set[Path]) -> Iterator[None]:
         name: sys.modules.pop(name)
         for name, module in list(sys.modules.items())
         if (home := own.get(name.partition(".")[0]))
-        and not Path(module.__file__ or home).resolve().is_relative_to(home.resolve())
+        and module.__file__
+        and not _is_from(Path(module.__file__), home, name.partition(".")[0])
     }
     try:
         with mock.patch.object(sys, "path", [*map(str, folders), *sys.path]):
             yield
     finally:
         sys.modules.update(namesakes)
+
+
+def _is_from(file: Path, folder: Path, package: str) -> bool:
+    file, folder = file.resolve(), folder.resolve()
+    return file.parent == folder or file.is_relative_to(folder / package)
 
 
 class _RunnerThread:

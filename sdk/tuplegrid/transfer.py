@@ -22,12 +22,14 @@ from tuplegrid_space.errors import Invalid
 from tuplegrid_space.feeder import CHUNK_ENTRIES, Inlet, Input
 from tuplegrid_space.keys import Key, Phase, new_id
 from tuplegrid_space.messages import Write
+from tuplegrid_space.pack import Stored
 from tuplegrid_space.space import AsyncSpace
 from tuplegrid_space.store import Store
 
 log = logging.getLogger("tuplegrid")
 
 _START_OVER = "or add --fresh to discard that run and start over"
+_INTERRUPT_SECONDS = 3
 
 
 class Fed(msgspec.Struct):
@@ -191,16 +193,25 @@ class Transfer:
             return
         await self._same_input.wait()
         sink.cut_to(self.collected.size)
-        job, store = self._space.job(self.fed.job), self._space.store
+        job = self._space.job(self.fed.job)
         while batch := await job.next_batch(all_fed=self._all_fed):
-            entries = [entry for stored in batch for entry in await store.entries(stored)]
-            await asyncio.to_thread(sink.append, entries)
-            collected = Collected(sink.name, self.collected.count + len(entries), sink.size)
-            if await store.commit_if_current(Change(batch, notes=self._checkpoint(collected))):
-                self.collected = collected
-            else:  # another client took one of these results first
-                sink.cut_to(self.collected.size)
-                job = self._space.job(job.id)
+            moving = asyncio.create_task(self._move(batch, sink))
+            try:
+                if not await asyncio.shield(moving):  # another client took one of these results first
+                    sink.cut_to(self.collected.size)
+                    job = self._space.job(job.id)
+            finally:  # an interrupt must not leave results both in the file and in the space
+                await asyncio.wait([moving], timeout=_INTERRUPT_SECONDS)
+                moving.cancel()
+
+    async def _move(self, batch: list[Stored], sink: Sink) -> bool:
+        store = self._space.store
+        entries = [entry for stored in batch for entry in await store.entries(stored)]
+        await asyncio.to_thread(sink.append, entries)
+        collected = Collected(sink.name, self.collected.count + len(entries), sink.size)
+        if moved := await store.commit_if_current(Change(batch, notes=self._checkpoint(collected))):
+            self.collected = collected
+        return moved
 
 
 async def _chunks(source: Source, inlet: Inlet) -> AsyncIterator[list[Input]]:

@@ -137,16 +137,16 @@ def encode_exactly(entry: object) -> msgspec.Raw:
     return data
 
 
-def encode_update(entry: object, old: msgspec.Raw, *, text: bool) -> msgspec.Raw:
-    """The fields that an Entry's class does not declare, a subclass's for example, stay as they were."""
+def encode_update(entry: object, old: msgspec.Raw, *, text: bool) -> tuple[msgspec.Raw, bool]:
+    """Fields that an Entry's class does not declare stay as they were. Also says whether any CSV cells remain."""
     data = encode(entry)
     if not isinstance(entry, Entry):
-        return data
+        return data, text
     decode(data, type(entry))  # a struct's constructor checks no types
     spelt = column_key if text else str
     declared = set(map(spelt, entry.__struct_encode_fields__))
     others = {name: value for name, value in fields_of(old).items() if spelt(name) not in declared}
-    return encode(others | fields_of(data)) if others else data
+    return (encode(others | fields_of(data)), text) if others else (data, False)
 
 
 def _levels(entry: object) -> Iterator[list[Any]]:

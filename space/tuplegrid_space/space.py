@@ -160,8 +160,8 @@ class AsyncSpace(Operations):
             before, entries[0] = type(entries[0]), update(entries[0])
             if type(entries[0]) is not before:
                 raise Invalid(f"`update` must return a {before.__name__}, not {type(entries[0]).__name__}")
-            new = encode_update(entries[0], old, text=stored.pack.text)
-            key, pack, _ = filing.part_of(stored, positions, entries=[new], blob=None, text=False)
+            new, text = encode_update(entries[0], old, text=stored.pack.text)
+            key, pack, _ = filing.part_of(stored, positions, entries=[new], blob=None, text=text)
             puts = filing.refile(self.store.catalog, Stored(key, pack, 0), pack.entries, self.store.now())
             puts = [put._replace(new=True) for put in puts] + filing.without(stored, positions)
             return await self.store.commit(Change([stored], puts))

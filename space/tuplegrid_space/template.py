@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, Generic, TypeVar, get_args
@@ -45,14 +45,11 @@ def _ordering(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]
     def test(value: Any, bound: Any) -> bool:
         if type(bound) is not str:
             return type(value) in (int, float) and compare(value, bound)
-        if type(value) is str and (moment := _as_time(bound)) is not None:
-            try:
-                return compare(msgspec.convert(value, type(moment)), moment)
-            except TypeError:  # only one of them has a time zone
-                return False
-            except msgspec.ValidationError:
-                pass
-        return type(value) is str and compare(value, bound)
+        if type(value) is not str:
+            return False
+        if (limit := _as_time(bound)) is not None and type(moment := _as_time(value)) is type(limit):
+            return compare(moment, limit)
+        return compare(value, bound)
 
     return test
 
@@ -62,7 +59,8 @@ def _as_time(text: str) -> object:
     """As text, times in different zones or with fractions of a second would be in the wrong order."""
     for cls in (datetime, time, timedelta):
         with suppress(msgspec.ValidationError):
-            return msgspec.convert(text, cls)
+            moment: Any = msgspec.convert(text, cls)
+            return moment if cls is timedelta else moment.replace(tzinfo=moment.tzinfo or UTC)
     return None
 
 

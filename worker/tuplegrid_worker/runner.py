@@ -8,6 +8,7 @@ import select
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import AsyncIterable, Callable
 from time import monotonic
 from typing import Any, BinaryIO
@@ -30,6 +31,8 @@ class Journal:
         self._journal, self._bell = journal, bell
         self._lock = threading.Lock()
         os.set_blocking(journal, False)
+        for pipe in (journal, bell):  # under `run_pipeline`, once the last thread that may write has ended
+            weakref.finalize(self, os.close, pipe)
 
     def write(self, task: int, outputs: list[msgspec.Raw], detail: Detail | None) -> None:
         rest: bytes | memoryview = encode((task, monotonic(), outputs, detail)) + b"\n"
@@ -196,6 +199,8 @@ def main() -> None:
         os.set_inheritable(pipe, False)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: None)  # when to stop is the supervisor's decision
+    # multiprocessing ends a handler's children with SIGTERM.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     Runner(pipes[0], pipes[1], pipes[2]).serve()
 
 

@@ -215,6 +215,8 @@ async def submit(space: AsyncSpace, transfer: Transfer, total: int | None, detac
     if interrupts.last:
         return 128 + interrupts.last
     if detach:
+        for note in transfer.notes:
+            say(note)
         show(job)
         return 0
     return await _conclude(space, transfer, started)

@@ -93,6 +93,8 @@ def _count_nodes(node: yaml.Node, counted: dict[int, int]) -> int:
             for key, _ in node.value:
                 if not isinstance(key, yaml.ScalarNode):
                     raise Invalid(f"line {key.start_mark.line + 1}: a field's name must be plain text")
+                if key.tag.endswith((":bool", ":null")):
+                    raise Invalid(f"line {key.start_mark.line + 1}: put quotes around the name {key.value!r}")
                 if key.value in names:
                     raise Invalid(f"line {key.start_mark.line + 1}: {key.value!r} is given twice; remove one")
                 names.add(key.value)

@@ -46,8 +46,7 @@ def read(lines: Iterator[str], notes: list[str]) -> Iterator[tuple[int, Fields]]
     if header_line > rows[0][0]:
         notes[:] = [f"took line {header_line} for the header, and what is above it for a title"]
     names = _names(header_line, header)
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    for line, cells in _rows(chain(sample, lines), separator, spaced):
+    for line, cells in _rows(chain(sample, lines), separator, _is_spaced(header)):
         if line > header_line:
             yield line, _entry(line, names, cells, separator)
 
@@ -89,6 +88,10 @@ def _best_reading(sample: list[str], separators: str) -> tuple[str, int, list[Ro
     return separator, width, rows
 
 
+def _is_spaced(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+
+
 def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
@@ -107,10 +110,15 @@ def _header(rows: list[Row], width: int) -> Row:
                     line, "this could be a title or the header; remove it, or the blank row below it"
                 )
             return line, cells
-        if len(cells) == 1 and not set_off and cells[0].islower() and cells[0].isidentifier():
+        like_a_name = cells[0].islower() and cells[0].isidentifier()
+        if len(cells) == 1 and not set_off and (like_a_name or _is_spaced(below[0][1])):
             raise BadRow(
-                line, f"the header has one column and the rows have {width}; put quotes around the cells"
+                line,
+                f"the header has one column and the rows have {width};"
+                " put quotes around the cells or, if this is a title, a blank row below it",
             )
+        if len(cells) == width == 2 and not (set_off or cells[0].strip()):  # as pandas writes an index
+            return line, cells
         if _filled(cells) > 1 and not (
             set_off and _filled(cells) < _filled(below[0][1]) and len(cells) <= width
         ):
