@@ -15,6 +15,7 @@ from tuplegrid_space.tasks import wait_for
 from tuplegrid_space.trail import Trail
 
 _SOONEST_SECONDS, _LATEST_SECONDS, _IDLE_SECONDS = 0.005, 0.25, 2.0
+_LONGEST_LOOK_SECONDS = 1.0  # one that took longer was waiting out an outage
 _AT_ONCE = 64
 
 
@@ -37,7 +38,8 @@ class Barriers:
                 if await self._look():
                     # A young job may be a short one, and a thousand jobs must not keep the server busy.
                     pause = min(_SOONEST_SECONDS + (started - news_at) / 10, _LATEST_SECONDS)
-                    await asyncio.sleep(max(pause, time.monotonic() - started))
+                    took = min(time.monotonic() - started, _LONGEST_LOOK_SECONDS)
+                    await asyncio.sleep(max(pause, took))
                 else:
                     await wait_for(changed, _IDLE_SECONDS)
 
