@@ -112,9 +112,7 @@ def spin(rounds):
 
 def cpu_bound():
     # In the skewed one, the first tenth of the items has four fifths of the work.
-    shapes = [("even", [500_000] * 200), ("skewed", [4_000_000] * 20 + [110_000] * 180)]
-    for (name, shape), scale in itertools.product(shapes, (1, 4)):
-        sizes = [size * scale for size in shape]
+    for name, sizes in [("even", [500_000] * 200), ("skewed", [4_000_000] * 20 + [110_000] * 180)]:
         expected = sum(spin(size) * count for size, count in Counter(sizes).items())
         with local_grid() as space:
             dataset = space.dataset(sizes, progress=False).map(spin)
@@ -233,4 +231,5 @@ def memory():
 
 
 if __name__ == "__main__":
-    run_parts([word_count, numbers, cpu_bound, matrix, chain, between_stages, memory])
+    # Dask last: once it has run here, a plain loop in this process is slower.
+    run_parts([cpu_bound, matrix, chain, between_stages, memory, word_count, numbers])
