@@ -80,7 +80,7 @@ def _of_all_servers(harm):
 
 @contextmanager
 def _fill_store(grid, _):
-    """Another space on the same servers grows until it is refused."""
+    """Another space on the same servers grows until it is refused, and is then drained and deleted."""
     with Space.connect("ballast", grid.url) as ballast:
         for size in (400_000, 10_000):
             with suppress(Full):
@@ -89,6 +89,8 @@ def _fill_store(grid, _):
         yield EVERYONE
         while ballast.take_many(Template.of("Ballast"), limit=16):
             pass
+        # Or else each restart would read its emptied blocks again, and that would pass for a leak.
+        ballast.run_async(lambda space: space.store.bucket.destroy())
 
 
 class Kind(NamedTuple):
