@@ -169,7 +169,7 @@ def test_a_query_sees_what_exists_and_what_arrives_once_and_takes_nothing(space,
 
 
 def test_a_query_that_has_ended_listens_no_more_and_closing_one_ends_it(space):
-    listening = store_of(space).bucket.link.on_reconnect
+    listening = store_of(space).bucket.link.on_gap
     before = len(listening)
     assert list(space.query(Doc, timeout=0)) == [] and len(listening) == before
     with ThreadPoolExecutor() as threads:

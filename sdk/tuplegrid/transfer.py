@@ -76,16 +76,12 @@ class Transfer:
         self.finished = False
         self._space = space
         self.pipeline = pipeline
-        self._source = source
+        self.source = source
         self._sink = sink
         self._checkpoints: str | None = None
         self._superseded: Fed | None = None
         self._digest = hashlib.blake2b(digest_size=16)
         self._same_input, self._all_fed = asyncio.Event(), asyncio.Event()
-
-    @property
-    def notes(self) -> list[str]:
-        return [f"{self._source.name}: {note}" for note in self._source.notes] if self._source else []
 
     async def resume(self, run: str, *, fresh: bool) -> bool:
         """Keep checkpoints under this name, and go on from those there if their run is unfinished."""
@@ -144,10 +140,10 @@ class Transfer:
         self.finished = True
 
     async def _feed(self) -> None:
-        if self._source:
-            feeder = await self._space.feeder(self.pipeline, self.fed.job, text=self._source.is_table)
+        if self.source:
+            feeder = await self._space.feeder(self.pipeline, self.fed.job, text=self.source.is_table)
             feeder.accepted = self.fed.count
-            async for chunk in self._not_yet_fed(_chunks(self._source, feeder.inlet)):
+            async for chunk in self._not_yet_fed(_chunks(self.source, feeder.inlet)):
                 await feeder.feed(chunk, checkpoint=self._note_fed)
             await feeder.seal()
         self._same_input.set()

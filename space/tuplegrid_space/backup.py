@@ -50,7 +50,7 @@ def back_up(url: str | None, space: str, file: Path) -> Summary:
             TemporaryDirectory(prefix=".tuplegrid-backup-", dir=file.parent) as folder,
             closing(_Latest(Path(folder, "latest"))) as latest,
         ):
-            summary = asyncio.run(_copy(Store(space, url), latest))
+            summary = asyncio.run(_copy(Store(space, url, create=False), latest))
             _write(draft := Path(folder, "draft"), summary, latest)
             draft.replace(file)
         _sync(file.parent)
@@ -101,7 +101,7 @@ class _Missed(Exception):
 
 
 async def _copy(store: Store, latest: _Latest) -> Summary:
-    bucket = (await store.open(create=False)).bucket
+    bucket = (await store.open()).bucket
     try:
         for _ in range(_ATTEMPTS):
             latest.clear()

@@ -15,7 +15,7 @@ from tuplegrid_space.entry import fields_of
 from tuplegrid_space.errors import Conflict
 from tuplegrid_space.keys import NONE, Key, Phase, State
 from tuplegrid_space.pack import Failure, Stored
-from tuplegrid_space.store import Opener, Store, already_open
+from tuplegrid_space.store import Store
 
 
 class DeadLetter(msgspec.Struct):
@@ -39,14 +39,13 @@ def _failure(stored: Stored) -> Failure:
 class DeadLetters:
     """Each method covers all dead letters, or those of one stage, of one job, or with the given ids."""
 
-    def __init__(self, store: Store, opened: Opener = already_open) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._opened = opened
 
     async def _pages(
         self, stage: str | None, job: str | None, ids: Collection[str]
     ) -> AsyncIterator[list[Stored]]:
-        await self._opened()
+        await self._store.open()
         # Those that die again while they are being retried must not be retried once more.
         newest = (await self._store.bucket.info())["state"]["last_seq"]
         async for packs in self._store.scan(Key(Phase.DEAD, State.DEAD, job=job or "*")):

@@ -59,11 +59,9 @@ class Feed:
             store.swept += (self._prefix,)
 
     def listening(self) -> AbstractAsyncContextManager[None]:
-        return self._store.bucket.link.subscribed(
-            [self._inbox], self._on_message, self._on_reconnect, drain=True
-        )
+        return self._store.bucket.link.subscribed([self._inbox], self._on_message, self._on_gap, drain=True)
 
-    def _on_reconnect(self) -> None:
+    def _on_gap(self) -> None:
         self._asked = 0
         self._wake()
 

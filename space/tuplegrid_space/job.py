@@ -23,7 +23,7 @@ from tuplegrid_space.errors import Invalid, JobFailed
 from tuplegrid_space.keys import Key, Phase, State
 from tuplegrid_space.pack import Put, Stored
 from tuplegrid_space.search import Seen
-from tuplegrid_space.store import Opener, Store, already_open
+from tuplegrid_space.store import Store
 from tuplegrid_space.tasks import wait_for
 from tuplegrid_space.trail import Trail
 
@@ -32,12 +32,11 @@ _LOOKS_A_SECOND = 200
 
 
 class AsyncJob:
-    def __init__(self, store: Store, id: str, opened: Opener = already_open) -> None:
+    def __init__(self, store: Store, id: str) -> None:
         if not re.fullmatch(r"[0-9a-f]{20}", id):
             raise Invalid(f"{id!r} is not a job's id")
         self.id = id
         self._store = store
-        self._opened = opened
         self._work = Trail(store, Key(Phase.WORK, job=id))
         self._result_cursor = 0
         self._batch: list[Stored] = []
@@ -49,7 +48,7 @@ class AsyncJob:
 
     async def done(self) -> bool:
         """Whether no stage has any of this job's entries left to process."""
-        await self._opened()
+        await self._store.open()
         if not await self._work.is_clear():
             return False
         for stage in self._store.catalog.gathers():
@@ -62,7 +61,7 @@ class AsyncJob:
         async def sealed(_: Store, barrier: Stored) -> list[Put]:
             return [members.moved(barrier, State.WAITING)]
 
-        await self._opened()
+        await self._store.open()
         await upkeep.rewrite(self._store, Key(Phase.WORK, State.UNSEALED, job=self.id), sealed)
 
     async def wait(self, timeout: Duration | None = None) -> bool:
@@ -70,7 +69,7 @@ class AsyncJob:
         return await self._until(self.done, deadline_of(timeout), Key(Phase.WORK, job=self.id))
 
     async def _until(self, condition: Callable[[], Awaitable[bool]], deadline: float, watched: Key) -> bool:
-        await self._opened()
+        await self._store.open()
         started = time.monotonic()
         while True:
             async with self._store.bucket.changes([str(watched)]) as changed:
@@ -200,7 +199,7 @@ class AsyncJob:
 
     async def peek(self, cls: type[Any] = object) -> list[Any]:
         """The results so far, which stay in the space until `results` or `cancel` removes them."""
-        await self._opened()
+        await self._store.open()
         store, seen = self._store, Seen()
         results: list[Any] = []
         async for packs in store.scan(Key(Phase.REST, State.READY, job=self.id)):
@@ -210,9 +209,9 @@ class AsyncJob:
         return results
 
     def dead_letters(self) -> AsyncIterator[DeadLetter]:
-        return DeadLetters(self._store, self._opened).list(job=self.id)
+        return DeadLetters(self._store).list(job=self.id)
 
     async def cancel(self) -> None:
         """Remove all that is left of the job. Handlers that are running finish, and commit nothing."""
-        await self._opened()
+        await self._store.open()
         await upkeep.cancel_job(self._store, self.id)

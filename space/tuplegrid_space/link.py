@@ -86,7 +86,8 @@ class Link:
         self.patience = patience
         """How long a call waits out a lost server before it raises."""
         self.troubled_at = -math.inf
-        self.on_reconnect: list[Callable[[], object]] = []
+        self.on_gap: list[Callable[[], object]] = []
+        """Each is called when subscriptions may have missed messages: on reconnecting, and on closing."""
         self._client = _Client()
         self._connected_at = -math.inf
         self._inbox = self._client.new_inbox()
@@ -126,8 +127,11 @@ class Link:
     async def close(self) -> None:
         with suppress(OSError):
             await self._client.close()
-        for wake in list(self.on_reconnect):  # whoever waits looks again, and learns that it is closed
-            wake()
+        self._report_gap()  # whoever waits looks again, and learns that it is closed
+
+    def _report_gap(self) -> None:
+        for missed in list(self.on_gap):
+            missed()
 
     @property
     def connected(self) -> bool:
@@ -176,8 +180,7 @@ class Link:
     async def _on_reconnect(self) -> None:
         self.troubled_at = self._connected_at = time.monotonic()
         self._bound_stalled_writes()
-        for callback in list(self.on_reconnect):
-            callback()
+        self._report_gap()
 
     async def _on_reply(self, message: Msg) -> None:
         if (awaited := self._awaited.get(message.subject)) and not awaited[0].done():
@@ -261,7 +264,7 @@ class Link:
         self,
         subjects: Iterable[str],
         receive: Callable[[Msg], object],
-        reconnected: Callable[[], object],
+        missed: Callable[[], object],
         drain: bool = False,
     ) -> AsyncIterator[None]:
         """With `drain`, messages that are already on their way at exit are still received."""
@@ -270,7 +273,7 @@ class Link:
             receive(message)
 
         subscriptions = []
-        self.on_reconnect.append(reconnected)
+        self.on_gap.append(missed)
         try:
             for subject in subjects:
                 # No limit on what is pending: past one, nats-py drops messages.
@@ -283,7 +286,7 @@ class Link:
         except nats.errors.ConnectionClosedError:
             raise Unavailable(f"the connection to {self.address} is closed") from None
         finally:
-            self.on_reconnect.remove(reconnected)
+            self.on_gap.remove(missed)
             for subscription in subscriptions:
                 with suppress(nats.errors.Error):
                     await (

@@ -54,11 +54,8 @@ class Seen:
 
     def add(self, stored: Stored, positions: Sequence[int]) -> list[int]:
         """Returns the indexes of those positions whose entries are new."""
-        origin, numbers = stored.pack.origin, stored.pack.numbers
-        new = [
-            i for i, position in enumerate(positions) if not self._numbers[origin] >> numbers[position] & 1
-        ]
-        self._numbers[origin] |= sum(1 << numbers[position] for position in positions)
+        new = [i for i, position in enumerate(positions) if not self.has(stored, position)]
+        self._numbers[stored.pack.origin] |= sum(1 << stored.pack.numbers[position] for position in positions)
         return new
 
 

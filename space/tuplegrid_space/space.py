@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tuplegrid_space import filing
@@ -13,7 +12,7 @@ from tuplegrid_space.change import Change
 from tuplegrid_space.dead import DeadLetters
 from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.entry import AnyEntry, encode_update
-from tuplegrid_space.errors import Conflict, Full, Invalid, Unavailable
+from tuplegrid_space.errors import Conflict, Full, Invalid
 from tuplegrid_space.feeder import Feeder, Inlet
 from tuplegrid_space.finder import Finder
 from tuplegrid_space.gate import Gate
@@ -43,37 +42,24 @@ T = TypeVar("T")
 class AsyncSpace(Operations):
     """Use it as `async with AsyncSpace.connect(...) as space`, or await it and later `close` it."""
 
-    def __init__(self, store: Store, *, transient: bool = False, create: bool = True) -> None:
+    def __init__(self, store: Store) -> None:
         self.store = store
         self.finder = Finder(store)
-        self.dead = DeadLetters(store, self.open)
+        self.dead = DeadLetters(store)
         self._gate = Gate(store)
-        self._opener = partial(store.open, create=create, transient=transient)
-        self._opening = asyncio.Lock()
-        self._opened = self._closed = False
 
     @classmethod
     def connect(cls, name: str, url: str | None = None, *, transient: bool = False) -> Self:
         """The space is created if need be; if `transient`, in the server's memory only."""
-        return cls(Store(name, url), transient=transient)
+        return cls(Store(name, url, transient=transient))
 
     @property
     def name(self) -> str:
         return self.store.bucket.space
 
-    @property
-    def is_open(self) -> bool:
-        return self._opened
-
     async def open(self) -> Self:
         """Awaiting the space does this, and so does its first use."""
-        if self._closed:
-            raise Unavailable("this connection to the space has been closed")
-        if not self._opened:
-            async with self._opening:
-                if not self._opened:
-                    await self._opener()
-                    self._opened = True
+        await self.store.open()
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -86,9 +72,7 @@ class AsyncSpace(Operations):
         await self.close()
 
     async def close(self) -> None:
-        was_open, self._opened, self._closed = self._opened, False, True
-        if was_open:
-            await self.store.close()
+        await self.store.close()
 
     async def write(
         self,
@@ -239,10 +223,10 @@ class AsyncSpace(Operations):
         return listener
 
     def dictionary(self, name: str) -> AsyncDictionary:
-        return AsyncDictionary(self, name)
+        return AsyncDictionary(self.store, name)
 
     def barrier(self, name: str, parties: int) -> AsyncBarrier:
-        return AsyncBarrier(self, name, parties)
+        return AsyncBarrier(self.store, name, parties)
 
     def dataset(self, *source: Any, **options: Any) -> AsyncDataset:
         """As `Space.dataset`."""
@@ -298,7 +282,7 @@ class AsyncSpace(Operations):
 
     def job(self, id: str) -> AsyncJob:
         """A job by its id, from any client."""
-        return AsyncJob(self.store, id, self.open)
+        return AsyncJob(self.store, id)
 
 
 async def _leave(_: list[Match]) -> None:

@@ -32,16 +32,19 @@ log = logging.getLogger("tuplegrid")
 
 PATIENCE = 30.0
 
-Opener = Callable[[], Awaitable[object]]
-"""Is awaited before each use of a store that connects when it is first needed."""
-
-
-async def already_open() -> None:
-    pass
-
 
 class Store:
-    def __init__(self, space: str, url: str | None, *, patience: float = PATIENCE, client: str | None = None):
+    def __init__(
+        self,
+        space: str,
+        url: str | None,
+        *,
+        create: bool = True,
+        transient: bool = False,
+        patience: float = PATIENCE,
+        client: str | None = None,
+    ) -> None:
+        self.is_open = False
         self.bucket = Bucket(Link(Address.parse(url), patience), space)
         self.committer = Committer(self.bucket, client)
         self.catalog = Catalog()
@@ -54,35 +57,51 @@ class Store:
         self.endings: set[Callable[[], Awaitable[None]]] = set()
         """Each removes something that is of use only to this client, and is called if that closes first."""
         self.capacity = Capacity(self.bucket)
+        self._create, self._transient = create, transient
+        self._closed = False
+        self._opening_or_closing = asyncio.Lock()
         self._catalog_seq = 0
         self._releasing_reads = asyncio.Lock()
         self._services = AsyncExitStack()
         self._chores: set[asyncio.Task[Any]] = set()
 
-    async def open(self, *, create: bool = True, transient: bool = False) -> Store:
+    async def open(self) -> Store:
+        """Connect, unless that has been done. Whatever may be a store's first use begins with this."""
+        if not self.is_open:
+            async with self._opening_or_closing:
+                if self._closed:
+                    raise Unavailable("this connection to the space has been closed")
+                if not self.is_open:
+                    await self._connect()
+                    self.is_open = True
+        return self
+
+    async def _connect(self) -> None:
         await self.bucket.link.open()
         try:
             self._services.push_async_callback(self.bucket.link.close)
-            await self.bucket.open(create=create, transient=transient)
+            await self.bucket.open(create=self._create, transient=self._transient)
             await self._services.enter_async_context(self.bucket.following_the_leader())
             outdated = await self._services.enter_async_context(self.bucket.changes([CATALOG]))
             await self.refresh()
-            if create and not self._catalog_seq:
+            if self._create and not self._catalog_seq:
                 await self.update_catalog(lambda catalog: catalog)
         except BaseException:
             await self._services.aclose()
             raise
         for service in (self.committer.run(), self._stay_current(outdated)):
             self._services.callback(asyncio.create_task(service).cancel)
-        return self
 
     async def close(self) -> None:
-        try:
-            await self._retire()
-        finally:
-            for chore in self._chores:
-                chore.cancel()
-            await self._services.aclose()
+        async with self._opening_or_closing:
+            try:
+                if self.is_open:
+                    await self._retire()
+            finally:
+                self.is_open, self._closed = False, True
+                for chore in self._chores:
+                    chore.cancel()
+                await self._services.aclose()
 
     async def _retire(self) -> None:
         with suppress(TimeoutError, TuplegridError):

@@ -92,7 +92,7 @@ async def open_spaces(url: str, name: str | None, *, create: bool = False) -> As
     """The one named, or all on the server."""
     async with AsyncExitStack() as stack:
         names = [name] if name else await _all_spaces(url)
-        yield [await stack.enter_async_context(AsyncSpace(Store(each, url), create=create)) for each in names]
+        yield [await stack.enter_async_context(AsyncSpace(Store(each, url, create=create))) for each in names]
 
 
 async def _all_spaces(url: str) -> list[str]:

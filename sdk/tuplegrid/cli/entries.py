@@ -97,8 +97,7 @@ def write(
             drafts = draft(source, kind, lease, delay)
         for each in drafts:
             each.text = source.is_table
-        for note in source.notes:
-            say(f"{source.name}: {note}")
+        say(*source.notes)
     _in_space(server, state, space, lambda space: space.write_drafts(drafts), create=True)
     say(f"{sum(len(each.entries) for each in drafts):,} written")
 

@@ -183,12 +183,12 @@ async def _follow(space: AsyncSpace, transfer: Transfer, total: int | None) -> N
         return f"fed {transfer.fed.count:,}{f' of {total:,}' if total else ''}, {transfer.collected.count:,} results"
 
     await first_of(transfer.run(), display.follow([space.store], progress))
+    if transfer.source:
+        say(*transfer.source.notes)
 
 
 async def _conclude(space: AsyncSpace, transfer: Transfer, started: float) -> int:
     dead = await space.dead.count(job=transfer.fed.job)
-    for note in transfer.notes:
-        say(note)
     say(f"{transfer.fed.count:,} in, {transfer.collected.count:,} out, in {time.monotonic() - started:.1f} s")
     if dead:
         say(
@@ -215,8 +215,6 @@ async def submit(space: AsyncSpace, transfer: Transfer, total: int | None, detac
     if interrupts.last:
         return 128 + interrupts.last
     if detach:
-        for note in transfer.notes:
-            say(note)
         show(job)
         return 0
     return await _conclude(space, transfer, started)

@@ -13,8 +13,9 @@ from tuplegrid_space.text import printable
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
-def say(message: str) -> None:
-    console.print(printable(message), soft_wrap=True)
+def say(*lines: str) -> None:
+    for line in lines:
+        console.print(printable(line), soft_wrap=True)
 
 
 def show(text: str) -> None:

@@ -30,7 +30,7 @@ class Source:
         """`-` is stdin. The form is told from the content, whatever the name ends in."""
         self.name = "stdin" if name == "-" else name
         self.line = 0
-        self.notes: list[str] = []
+        self._notes: list[str] = []
         self._encoding = encoding
         try:
             codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
@@ -55,6 +55,11 @@ class Source:
         is_json = self._opening == "{" or (self._opening == "[" and self._suffix not in (".csv", ".tsv"))
         self.is_table = not is_json and self._suffix not in (".json", ".jsonl", ".ndjson")
 
+    @property
+    def notes(self) -> list[str]:
+        """What was skipped."""
+        return [f"{self.name}: {note}" for note in self._notes]
+
     def rewind(self) -> None:
         self._file.seek(0)
         self._start()
@@ -78,7 +83,7 @@ class Source:
 
     def __iter__(self) -> Iterator[Fields]:
         if self.is_table:
-            for line, entry in table.read(self._lines(), self.notes):
+            for line, entry in table.read(self._lines(), self._notes):
                 self.line = line
                 yield entry
         elif self._opening == "[":

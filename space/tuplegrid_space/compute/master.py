@@ -86,7 +86,7 @@ class Master:
     async def _renew(self) -> None:
         """Until the lease is lost, or the connection closed."""
         with suppress(LeaseExpired):
-            while self._space.is_open:
+            while self._store.is_open:
                 await asyncio.sleep(LEASE_SECONDS / 4)
                 with suppress(Unavailable):
                     await self._lease.renew(LEASE_SECONDS)
@@ -165,7 +165,7 @@ class Master:
         return withdrawn
 
     async def end(self) -> None:
-        if self.end not in self._store.endings:
+        if not self._store.is_open:  # closing it has ended all its masters
             return
         self._renewing.cancel()
         await self._job.cancel()

@@ -68,8 +68,8 @@ class Keeper:
         if name not in self.spaces:
             async with self._changing:
                 if name not in self.spaces:
-                    store = Store(name, self._url, patience=_PATIENCE)
-                    self.spaces[name] = await AsyncSpace(store, create=create)
+                    store = Store(name, self._url, create=create, patience=_PATIENCE)
+                    self.spaces[name] = await AsyncSpace(store)
                     self._keeping[name] = asyncio.create_task(_keep(store))
         return self.spaces[name]
 

@@ -38,7 +38,7 @@ class _Tiled:
         self._published = published
         self.name = name
         self._space = space
-        self._chunks = Chunks(space._inner, type(self).__name__, name, Tiling)
+        self._chunks = Chunks(space._inner.store, type(self).__name__, name, Tiling)
         if not (tiling := tiling or space._run(self._chunks.header())[1]):
             raise Invalid(
                 f"the space has no {type(self).__name__} named {name!r}; give its values, or a shape"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -12,11 +11,9 @@ from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.entry import encode
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.keys import new_id
+from tuplegrid_space.store import Store
 from tuplegrid_space.structures.shelf import Shelf
 from tuplegrid_space.tasks import wait_for
-
-if TYPE_CHECKING:
-    from tuplegrid_space.space import AsyncSpace
 
 _ID = "waiting"
 _LOOK_SECONDS = 5.0
@@ -30,11 +27,11 @@ class _Waiting(msgspec.Struct):
 class AsyncBarrier:
     """It can be used again and again. Between rounds it has no entry."""
 
-    def __init__(self, space: AsyncSpace, name: str, parties: int) -> None:
+    def __init__(self, store: Store, name: str, parties: int) -> None:
         if not isinstance(parties, int) or parties < 1:
             raise Invalid(f"a barrier is for 1 or more parties, not {parties!r}")
         self.name, self.parties = name, parties
-        self._shelf = Shelf(space.store, "Barrier", name, space.open)
+        self._shelf = Shelf(store, "Barrier", name)
 
     def _arrived(self, entry: msgspec.Raw | None) -> list[str]:
         waiting = msgspec.json.decode(entry, type=_Waiting) if entry else _Waiting(self.parties, [])
@@ -50,7 +47,7 @@ class AsyncBarrier:
     async def wait(self, timeout: Duration | None = None) -> None:
         """Return when all parties have come. One that gives up raises TimeoutError, and no longer counts."""
         deadline, me, shelf = deadline_of(timeout), new_id(), self._shelf
-        await shelf.ready()
+        await shelf.store.open()
         async with shelf.store.bucket.changes([str(shelf.key(_ID))]) as changed:
             try:
                 await shelf.swap(_ID, lambda entry: self._entry([*self._arrived(entry), me]))

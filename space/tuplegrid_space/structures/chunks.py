@@ -7,7 +7,7 @@ all of a write or none, and what a killed writer leaves goes with the next write
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,10 +15,8 @@ from tuplegrid_space import blobs
 from tuplegrid_space.change import Change
 from tuplegrid_space.errors import Conflict
 from tuplegrid_space.pack import Pack, Put, Stored
+from tuplegrid_space.store import Store
 from tuplegrid_space.structures.shelf import Shelf, Slot
-
-if TYPE_CHECKING:
-    from tuplegrid_space.space import AsyncSpace
 
 _HEADER = "header"
 
@@ -36,9 +34,9 @@ class Chunk(NamedTuple):
 
 
 class Chunks(Generic[H]):
-    def __init__(self, space: AsyncSpace, kind: str, name: str, header: type[H]) -> None:
-        self._shelf = Shelf(space.store, kind, name, space.open)
-        self._store = space.store
+    def __init__(self, store: Store, kind: str, name: str, header: type[H]) -> None:
+        self._shelf = Shelf(store, kind, name)
+        self._store = store
         self._header = header
         self._replaced = f"the {kind} {name!r} has been replaced or deleted meanwhile"
 

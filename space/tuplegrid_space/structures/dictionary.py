@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from tuplegrid_space.entry import encode_exactly
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.keys import digest
+from tuplegrid_space.store import Store
 from tuplegrid_space.structures.shelf import Shelf
-
-if TYPE_CHECKING:
-    from tuplegrid_space.space import AsyncSpace
 
 KIND = "Dictionary"
 MISSING: Any = object()
@@ -55,9 +53,9 @@ def _hashable(key: Any) -> Any:
 class AsyncDictionary:
     """Each method is atomic for each key."""
 
-    def __init__(self, space: AsyncSpace, name: str) -> None:
+    def __init__(self, store: Store, name: str) -> None:
         self.name = name
-        self._shelf = Shelf(space.store, KIND, name, space.open)
+        self._shelf = Shelf(store, KIND, name)
 
     async def get(self, key: Any, default: Any = None) -> Any:
         return value_of((await self._shelf.get(id_of(key))).entry, default)

@@ -17,7 +17,7 @@ from tuplegrid_space.change import Change
 from tuplegrid_space.errors import Conflict, Invalid
 from tuplegrid_space.keys import NONE, Key, Phase, State, digest, new_id
 from tuplegrid_space.pack import Pack, Put, Stored
-from tuplegrid_space.store import Opener, Store, already_open
+from tuplegrid_space.store import Store
 
 
 class Slot(NamedTuple):
@@ -30,10 +30,10 @@ class Slot(NamedTuple):
 
 
 class Shelf:
-    def __init__(self, store: Store, kind: str, name: str, opened: Opener = already_open) -> None:
+    def __init__(self, store: Store, kind: str, name: str) -> None:
         if not isinstance(name, str) or not name:
             raise Invalid(f"a {kind} needs a name, such as 'totals', not {name!r}")
-        self.store, self.ready = store, opened
+        self.store = store
         self.pattern = Key(Phase.REST, State.FIXED, NONE, kind, NONE, NONE, NONE, digest(name))
 
     def key(self, id: str) -> Key:
@@ -41,7 +41,7 @@ class Shelf:
 
     async def locate(self, id: str) -> Stored:
         """An empty key gives a pack with no entries, and taking that checks that the key is still empty."""
-        await self.ready()
+        await self.store.open()
         record = await self.store.bucket.last(str(self.key(id)))
         return await self.store.unpack(record) or Stored(self.key(id), Pack("", [], 0), record.seq)
 
@@ -65,7 +65,7 @@ class Shelf:
         """Each key that is there throughout, once, as it was at some moment meanwhile."""
         latest: dict[str, Stored | None] = {}
         cursor = 0
-        await self.ready()
+        await self.store.open()
         while records := await self.store.bucket.page(str(self.pattern), cursor):
             latest.update([(record.key, await self.store.unpack(record)) for record in records])
             cursor = records[-1].seq

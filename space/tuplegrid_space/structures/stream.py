@@ -28,7 +28,7 @@ class DataStream:
     def __init__(self, space: Space, name: str) -> None:
         self.name = name
         self._space = space
-        self._chunks = Chunks(space._inner, "DataStream", name, _Contents)
+        self._chunks = Chunks(space._inner.store, "DataStream", name, _Contents)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._space, self.name)
