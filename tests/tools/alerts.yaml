@@ -25,3 +25,27 @@ tests:
           - {labels: '{alertname="TuplegridDeadLetters"}', value: 1}
           - {labels: '{alertname="TuplegridBacklog"}', value: 1}
           - {labels: '{alertname="TuplegridEntriesStranded"}', value: 1}
+  - name: releases that share a Prometheus, of which one is stuck with its operator down
+    interval: 1m
+    input_series:
+      - {series: 'tuplegrid_queue_depth{namespace="stuck", space="s", pipeline="p", stage="a"}', values: 9x20}
+      - {series: 'tuplegrid_delayed{namespace="stuck", space="s", pipeline="p", stage="a"}', values: 0x20}
+      - {series: 'tuplegrid_replicas{namespace="stuck", space="s", pipeline="p", stage="a"}', values: 0x20}
+      - {series: 'tuplegrid_replicas_wanted{namespace="stuck", space="s", pipeline="p", stage="a"}', values: 0x20}
+      - {series: 'tuplegrid_paused{namespace="stuck", space="s", pipeline="p"}', values: 0x20}
+      - {series: 'tuplegrid_replicas{namespace="runs", space="s", pipeline="p", stage="a"}', values: 1x20}
+      - {series: 'tuplegrid_up{namespace="runs"}', values: 1x20}
+      - {series: 'tuplegrid_queue_depth{namespace="paused", space="s", pipeline="p", stage="a"}', values: 9x20}
+      - {series: 'tuplegrid_delayed{namespace="paused", space="s", pipeline="p", stage="a"}', values: 0x20}
+      - {series: 'tuplegrid_replicas{namespace="paused", space="s", pipeline="p", stage="a"}', values: 0x20}
+      - {series: 'tuplegrid_replicas_wanted{namespace="paused", space="s", pipeline="p", stage="a"}', values: 0x20}
+      - {series: 'tuplegrid_paused{namespace="paused", space="s", pipeline="p"}', values: 1x20}
+      - {series: 'tuplegrid_up{namespace="no-nats"}', values: 1x3 0x17}
+      - {series: 'tuplegrid_up{namespace="no-service"}', values: 1x3 stale}
+    promql_expr_test:
+      - eval_time: 15m
+        expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="TuplegridStageStuck", namespace="stuck"}', value: 1}
+          - {labels: '{alertname="TuplegridUnobserved", namespace="no-nats"}', value: 1}
+          - {labels: '{alertname="TuplegridUnobserved", namespace="no-service"}', value: 1}

@@ -33,6 +33,7 @@ def query(grid, shell):
 
     def query(expression):
         for name, value in {
+            "$namespace": ".*",
             "$space": grid.space.name,
             "$pipeline": ".*",
             "$__rate_interval": "2m",

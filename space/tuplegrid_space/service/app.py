@@ -42,13 +42,11 @@ def application(keeper: Keeper, token: str) -> web.Application:
             else web.Response(status=503, text="NATS is out of reach\n")
         )
 
-    async def metrics(request: web.Request) -> web.Response:
-        if not keeper.connected:
-            return await readiness(request)
-        seen = await asyncio.gather(
-            *(observe(space.store) for space in keeper.spaces.values()), return_exceptions=True
-        )
-        body = Metrics([status for status in seen if isinstance(status, SpaceStatus)]).render()
+    async def metrics(_: web.Request) -> web.Response:
+        spaces = list(keeper.spaces.values()) if keeper.connected else []
+        answers = await asyncio.gather(*(observe(space.store) for space in spaces), return_exceptions=True)
+        seen = [answer for answer in answers if isinstance(answer, SpaceStatus)]
+        body = Metrics(seen, complete=keeper.connected and len(seen) == len(spaces)).render()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def description(_: web.Request) -> web.Response:

@@ -31,7 +31,8 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    def __init__(self, spaces: Sequence[SpaceStatus]) -> None:
+    def __init__(self, spaces: Sequence[SpaceStatus], *, complete: bool) -> None:
+        self._complete = complete
         self._spaces = spaces
         self._stages = [
             ([s.name, p.name, stage.name], stage) for s in spaces for p in s.pipelines for stage in p.stages
@@ -41,6 +42,7 @@ class Metrics(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("tuplegrid_up", "1 if every space could be observed.", self._complete)
         yield from self._counters()
         for name, (description, value_of) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"tuplegrid_{name}", description, labels=_LABELS)
@@ -55,6 +57,11 @@ class Metrics(Collector):
         for space in self._spaces:
             stranded.add_metric([space.name], sum(space.stranded.values()))
         yield stranded
+        paused = GaugeMetricFamily("tuplegrid_paused", "1 if the pipeline is paused.", labels=_LABELS[:2])
+        for space in self._spaces:
+            for pipeline in space.pipelines:
+                paused.add_metric([space.name, pipeline.name], pipeline.paused)
+        yield paused
 
     def _counters(self) -> Iterator[Metric]:
         entries = CounterMetricFamily(
