@@ -21,7 +21,7 @@ service:
     requests: {cpu: 50m, memory: 96Mi}
 
 workers:
-  # Merged under every stage's podTemplate: a node selector or tolerations, for example.
+  # Merged under every stage's own settings: a node selector or tolerations, for example.
   podTemplate: {}
 
 nats:
@@ -41,6 +41,7 @@ nats:
   # To use your own NATS (2.15.1 or later, JetStream, sync_interval: always) in place of the one above.
   external:
     # A Secret whose key `url` is like tls://user:password@host:4222?ca=/etc/tuplegrid/nats/ca.crt
+    # After a change to it, `helm upgrade` replaces every pod.
     urlSecret: ""
     # A Secret to mount at /etc/tuplegrid/nats, for the files that the URL's ca, cert, key and creds name.
     filesSecret: ""

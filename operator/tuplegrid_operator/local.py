@@ -21,7 +21,13 @@ from tuplegrid_space.errors import Invalid, Unavailable
 from tuplegrid_space.keys import new_id
 from tuplegrid_space.store import Store
 from tuplegrid_worker.pipeline import Pipeline, Stage
-from tuplegrid_worker.plan import ASSIGNMENT_VARIABLE, assignments
+from tuplegrid_worker.plan import (
+    ASSIGNMENT_VARIABLE,
+    CLIENT_VARIABLE,
+    FOLDER_VARIABLE,
+    REPLICA_VARIABLE,
+    assignments,
+)
 from tuplegrid_worker.tether import Tethered, describe_exit
 
 _TICK_SECONDS = 0.1
@@ -66,7 +72,7 @@ class LocalGrid:
             | {
                 URL_VARIABLE: url,
                 ASSIGNMENT_VARIABLE: msgspec.json.encode(assignment).decode(),
-                "TUPLEGRID_FOLDER": str(folders[stage.name]),
+                FOLDER_VARIABLE: str(folders[stage.name]),
             }
             for stage, assignment in zip(pipeline.spec.stages, assignments(pipeline), strict=True)
         }
@@ -104,7 +110,7 @@ class LocalGrid:
 
     def _start(self, stage: str) -> None:
         id, last_words = new_id(), [""]
-        environment = self._environments[stage] | {"TUPLEGRID_CLIENT": id, "TUPLEGRID_REPLICA": id}
+        environment = self._environments[stage] | {CLIENT_VARIABLE: id, REPLICA_VARIABLE: id}
         command = [sys.executable, "-P", "-m", "tuplegrid_worker", stage]
         child = Tethered(
             command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"

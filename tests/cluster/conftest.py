@@ -31,9 +31,9 @@ class Install:
     def kubectl(self, *arguments, **options):
         return self.run("kubectl", *arguments, **options)
 
-    def helm_upgrade(self, *settings, wait=True):
+    def helm_upgrade(self, *settings, wait=True, fails=False):
         options = [f"--set={each}" for each in (os.environ.get("HELM_SET"), *settings) if each]
-        self.run(
+        return self.run(
             "helm",
             "upgrade",
             "--install",
@@ -41,6 +41,7 @@ class Install:
             ROOT / "charts/tuplegrid",
             *options,
             *["--wait"] * wait,
+            fails=fails,
         )
 
     def get(self, kind, name=None, labels=None):

@@ -35,7 +35,13 @@ def test_a_second_install_reports_a_lost_nats_and_keeps_its_volume_when_uninstal
     second.stack.close()
     second.run("helm", "uninstall", "tuplegrid", "--wait")
     second.helm_upgrade("nats.replicas=1")
-    assert len(list(second.space("p").job(job.id).results(timeout=30))) == 3
+    space = second.space("p")
+    assert len(list(space.job(job.id).results(timeout=30))) == 3
+    assert len(list(space.submit("p", numbers(3)).results(timeout=90))) == 3
+    larger = "nats.replicas=1,nats.storage.size=20Gi"
+    assert "--cascade=orphan" in second.helm_upgrade(larger, fails=True)
+    second.kubectl("delete", "statefulset", "tuplegrid-nats", "--cascade=orphan")
+    second.helm_upgrade(larger)
 
     second.kubectl("scale", "statefulset/tuplegrid-nats", "--replicas=0")
     second.described("p", "SpaceUnreachable")
@@ -73,6 +79,10 @@ def test_an_external_nats_with_tls_serves_a_second_namespace(second, installed, 
     tenant.ready("p", {"handler": "same"})
     command = ["exec", "-i", "deployment/tuplegrid-service", "--", "tuplegrid", "submit", "p", "--input=-"]
     assert until(lambda: second.kubectl(*command, stdin='{"n": 1}')) == '{"n":1}\n'
+
+    tenant.remove()
+    second.restart_operator()
+    second.ready("after", {"handler": "same"})
 
 
 EXTERNAL = """

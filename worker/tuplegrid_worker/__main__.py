@@ -18,7 +18,14 @@ from tuplegrid_space.errors import Invalid, TuplegridError
 from tuplegrid_space.lean import import_nats_without_aiohttp
 from tuplegrid_space.tasks import first_of
 from tuplegrid_space.text import PlainFormatter
-from tuplegrid_worker.plan import ASSIGNMENT_VARIABLE, Assignment
+from tuplegrid_worker.plan import (
+    ASSIGNMENT_VARIABLE,
+    CLIENT_VARIABLE,
+    FOLDER_VARIABLE,
+    GRACE_VARIABLE,
+    REPLICA_VARIABLE,
+    Assignment,
+)
 
 log = logging.getLogger("tuplegrid")
 
@@ -44,9 +51,9 @@ async def serve(assignment: Assignment) -> None:
 
     gc.freeze()
     gc.set_threshold(20_000)  # most of what a busy supervisor allocates is freed within milliseconds
-    replica = os.environ["TUPLEGRID_REPLICA"]
-    store = Store(assignment.space, None, patience=math.inf, client=os.environ.get("TUPLEGRID_CLIENT"))
-    worker = Worker(assignment, store, replica, os.environ.get("TUPLEGRID_FOLDER", str(Path.cwd())))
+    replica = os.environ[REPLICA_VARIABLE]
+    store = Store(assignment.space, None, patience=math.inf, client=os.environ.get(CLIENT_VARIABLE))
+    worker = Worker(assignment, store, replica, os.environ.get(FOLDER_VARIABLE, str(Path.cwd())))
     signals: asyncio.Queue[None] = asyncio.Queue()
     for stop in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, None)
@@ -61,7 +68,7 @@ async def serve(assignment: Assignment) -> None:
         """The first signal drains. A second, or the end of the grace period, hands back what is running."""
         await signals.get()
         worker.drain()
-        grace = float(os.environ.get("TUPLEGRID_GRACE", 1e9))
+        grace = float(os.environ.get(GRACE_VARIABLE, 1e9))
         await first_of(signals.get(), asyncio.sleep(grace - _HAND_BACK_SECONDS - 1), patience_ends())
         deadline.reschedule(asyncio.get_running_loop().time() + (1 if worker.is_idle else _HAND_BACK_SECONDS))
         await worker.abandon()

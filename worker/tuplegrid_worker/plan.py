@@ -12,7 +12,12 @@ from tuplegrid_space.outlet import Outlet, input_kind
 from tuplegrid_space.template import matches, parse_where
 from tuplegrid_worker.pipeline import Pipeline, Scale, Stage, Take, Write
 
+# A worker is set up through its environment.
 ASSIGNMENT_VARIABLE = "TUPLEGRID_STAGE"
+REPLICA_VARIABLE = "TUPLEGRID_REPLICA"
+CLIENT_VARIABLE = "TUPLEGRID_CLIENT"
+FOLDER_VARIABLE = "TUPLEGRID_FOLDER"
+GRACE_VARIABLE = "TUPLEGRID_GRACE"
 
 
 class Assignment(msgspec.Struct, omit_defaults=True):

@@ -61,7 +61,16 @@ env:
     valueFrom: {secretKeyRef: {name: {{ .Release.Name }}-client, key: url}}
 {{- end }}
 
+{{/* Pods read the URL only when they start, so they are replaced when its Secret has changed. */}}
+{{- define "tuplegrid.urlVersion" -}}
+{{- $secret := dict }}
+{{- with .Values.nats.external.urlSecret }}{{ $secret = lookup "v1" "Secret" $.Release.Namespace . }}{{ end -}}
+tuplegrid.dev/url-version: {{ dig "metadata" "resourceVersion" "bundled" $secret | quote }}
+{{- end }}
+
 {{- define "tuplegrid.workerTemplate" -}}
+metadata:
+  annotations: { {{- include "tuplegrid.urlVersion" . -}} }
 spec:
   imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
   volumes: {{ include "tuplegrid.filesVolumes" . }}

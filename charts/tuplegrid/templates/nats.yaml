@@ -15,8 +15,8 @@ jetstream {store_dir: /data, sync_interval: always, max_file_store: {{ $bytes }}
 accounts {
   tuplegrid {
     users: [{user: tuplegrid, password: {{ index . 1 | quote }}}]
-    # Clients can see this limit, and keep clear of it. It counts every replica.
-    jetstream {max_file: {{ div (mul $bytes $root.Values.nats.replicas 3) 4 }}}
+    # Clients can see this limit, and keep clear of it. It counts each of a space's replicas, which are at most 3.
+    jetstream {max_file: {{ div (mul $bytes (min $root.Values.nats.replicas 3) 3) 4 }}}
   }
 }
 {{- if gt (int $root.Values.nats.replicas) 1 }}
@@ -41,6 +41,13 @@ cluster {
 {{- /* A pod's revision label is the StatefulSet's name and 11 more, of 63. Past that, no pod is ever made. */}}
 {{- if gt (len .Release.Name) 47 }}
 {{- fail "the release's name must have at most 47 characters" }}
+{{- end }}
+{{- range dig "spec" "volumeClaimTemplates" list (lookup "apps/v1" "StatefulSet" .Release.Namespace (print .Release.Name "-nats")) }}
+{{- /* Kubernetes would refuse the change, but only after NATS had been given limits above its disks. */}}
+{{- $installed := dig "metadata" "annotations" "tuplegrid.dev/size" "" . }}
+{{- if ne $installed $.Values.nats.storage.size }}
+{{- fail (printf "nats.storage.size is %s. To raise it, resize each PersistentVolumeClaim data-%s-nats-N, run `kubectl delete statefulset %[2]s-nats --cascade=orphan`, and upgrade again" $installed $.Release.Name) }}
+{{- end }}
 {{- end }}
 {{- $nats := list . "nats" }}
 apiVersion: apps/v1
@@ -109,7 +116,10 @@ spec:
         - name: config
           secret: {secretName: {{ .Release.Name }}-nats}
   volumeClaimTemplates:
-    - metadata: {name: data}
+    - metadata:
+        name: data
+        # As it was written: Kubernetes respells a quantity.
+        annotations: {tuplegrid.dev/size: {{ .Values.nats.storage.size | quote }}}
       spec:
         accessModes: [ReadWriteOnce]
         {{- with .Values.nats.storage.className }}

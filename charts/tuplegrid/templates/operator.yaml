@@ -15,6 +15,7 @@ spec:
   template:
     metadata:
       labels: {{- include "tuplegrid.labels" $operator | nindent 8 }}
+      annotations: { {{- include "tuplegrid.urlVersion" . -}} }
     spec:
       {{- include "tuplegrid.podSecurity" . | nindent 6 }}
       serviceAccountName: {{ .Release.Name }}-operator

@@ -13,6 +13,8 @@
 apiVersion: v1
 kind: Secret
 metadata: {{- include "tuplegrid.metadata" (list $ "nats") | nindent 2 }}
+  # Workers outlast an uninstall, as the volumes do, and know only this password.
+  annotations: {helm.sh/resource-policy: keep}
 data:
   password: {{ b64enc $password }}
   route-password: {{ b64enc $routePassword }}

@@ -9,7 +9,7 @@ spec:
   template:
     metadata:
       labels: {{- include "tuplegrid.labels" $service | nindent 8 }}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8080"}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8080", {{ include "tuplegrid.urlVersion" . }}}
     spec:
       {{- include "tuplegrid.podSecurity" . | nindent 6 }}
       automountServiceAccountToken: false

@@ -6,25 +6,22 @@ once the operator is gone; owner references do the cleaning up.
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import os
-from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
 import kopf
 import msgspec
 import uvloop
 
-from tuplegrid_operator.cluster.api import Api, ApiError, Picture
+from tuplegrid_operator.cluster.api import Api, ApiError
 from tuplegrid_operator.cluster.loop import Operator
 from tuplegrid_operator.cluster.manifests import PIPELINE_LABEL, Settings
 from tuplegrid_space.tasks import first_of
 from tuplegrid_worker.pipeline import GROUP, VERSION
 
 log = logging.getLogger("tuplegrid")
-
-_RELIST_SECONDS = 60.0
 
 
 def handlers(operator: Operator) -> kopf.OperatorRegistry:
@@ -53,16 +50,23 @@ def handlers(operator: Operator) -> kopf.OperatorRegistry:
     return registry
 
 
-async def relist(picture: Picture, api: Api, namespaces: list[str]) -> None:
-    while True:
-        await asyncio.sleep(_RELIST_SECONDS)
-        for namespace in namespaces:
-            with suppress(ApiError):
-                await picture.forget_vanished(api, namespace)
+async def _may_watch(api: Api, namespace: str) -> bool:
+    """A deleted namespace takes the operator's Role with it, and kopf would end at its refusal."""
+    try:
+        await api.list_pipelines(namespace)
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        log.error("not watching the namespace %s until the next start: %s", namespace, error)
+        return False
+    return True
 
 
 async def serve(settings: Settings) -> None:
     api = Api()
+    settings.watched = [
+        name for name in settings.watched if name == settings.namespace or await _may_watch(api, name)
+    ]
     operator, options = Operator(settings, api), kopf.OperatorSettings()
     options.scanning.disabled = True  # it would need rights across the cluster
     options.posting.enabled = False
@@ -73,9 +77,7 @@ async def serve(settings: Settings) -> None:
         namespaces=settings.watched,
         liveness_endpoint=os.environ.get("TUPLEGRID_LIVENESS"),
     )
-    await first_of(
-        watching, operator.run(), operator.audit(), relist(operator.picture, api, settings.watched)
-    )
+    await first_of(watching, operator.run(), operator.audit())
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from tuplegrid_space.errors import TuplegridError
 from tuplegrid_worker.pipeline import GROUP, VERSION
 
 _CONNECTIONS = 16
+_ENDED = ("Failed", "Succeeded")
 _MERGE = "application/merge-patch+json"
 
 
@@ -151,11 +152,12 @@ class Picture:
             "metadata": meta | {"managedFields": None},
             "status": body.get("status", {}),
         }
-        if deleted or meta.get("deletionTimestamp"):
+        # An evicted pod stays, ended, for as long as the cluster has few of them.
+        if deleted or meta.get("deletionTimestamp") or body.get("status", {}).get("phase") in _ENDED:
             _discard(self._pods, key, meta["name"])
 
     def pods(self, namespace: str, pipeline: str, stage: str) -> list[Object]:
-        """Except those that are terminating."""
+        """Except those that are terminating, or have ended."""
         return list(self._pods.get((namespace, pipeline, stage), {}).values())
 
     async def forget_vanished(self, api: Api, namespace: str) -> None:

@@ -69,24 +69,30 @@ class Operator:
             await wait_for(self._edited, _TICK_SECONDS * 4 / 5)
 
     async def audit(self) -> None:
-        """A stalled watch makes no sound, so compare what it has told us with what is there."""
+        """A watch that stalls or starts afresh makes no sound, so compare what it has told us with what is there."""
         while True:
             await asyncio.sleep(_AUDIT_SECONDS)
-            known = {uid: each.body["metadata"]["generation"] for uid, each in self._reconcilers.items()}
             with suppress(ApiError):
-                listed = [
-                    each["metadata"]
-                    for name in self._settings.watched
-                    for each in await self._api.list_pipelines(name)
-                ]
-                if known != {
-                    meta["uid"]: meta["generation"] for meta in listed if "deletionTimestamp" not in meta
-                }:
+                if not all([await self._is_current(namespace) for namespace in self._settings.watched]):
                     continue
             self._watched_at = time.monotonic()
+
+    async def _is_current(self, namespace: str) -> bool:
+        known = [r.body for r in self._reconcilers.values() if r.body["metadata"]["namespace"] == namespace]
+        listed = _generations(await self._api.list_pipelines(namespace))
+        for body in known:
+            if body["metadata"]["uid"] not in listed:
+                self.saw_pipeline(body, deleted=True)
+        await self.picture.forget_vanished(self._api, namespace)
+        return listed.items() <= _generations(known).items()
 
     def check_alive(self) -> None:
         oldest_step = min((since for _, since in self._steps.values()), default=self._ticked_at)
         for what, since in [("scaling loop", min(self._ticked_at, oldest_step)), ("watch", self._watched_at)]:
             if time.monotonic() - since > _STALLED_SECONDS:
                 raise TimeoutError(f"the {what} has stalled")
+
+
+def _generations(pipelines: list[Object]) -> dict[str, int]:
+    metas = (each["metadata"] for each in pipelines)
+    return {meta["uid"]: meta["generation"] for meta in metas if "deletionTimestamp" not in meta}

@@ -10,7 +10,7 @@ import msgspec
 from tuplegrid_space.address import URL_VARIABLE
 from tuplegrid_space.keys import digest
 from tuplegrid_worker.pipeline import GROUP, VERSION, Pipeline, Stage
-from tuplegrid_worker.plan import ASSIGNMENT_VARIABLE, Assignment
+from tuplegrid_worker.plan import ASSIGNMENT_VARIABLE, GRACE_VARIABLE, REPLICA_VARIABLE, Assignment
 
 Object = dict[str, Any]
 
@@ -90,11 +90,9 @@ def deployment(
 def _pod_template(settings: Settings, pipeline: Pipeline, stage: Stage, assignment: Assignment) -> Object:
     worker = {
         "name": "worker",
-        "image": stage.image or pipeline.spec.image or settings.image,
+        "image": settings.image,
         "command": ["python", "-P", "-m", "tuplegrid_worker"],
-        "env": stage.env,
-        "envFrom": stage.env_from,
-        "resources": stage.resources or {"requests": {"cpu": "50m", "memory": "64Mi"}},
+        "resources": {} if stage.resources else {"requests": {"cpu": "50m", "memory": "64Mi"}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
@@ -111,15 +109,26 @@ def _pod_template(settings: Settings, pipeline: Pipeline, stage: Stage, assignme
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }
-    template: Object = reduce(merged, [*settings.pod_templates, stage.pod_template], {"spec": pod})
+    own = {
+        "image": stage.image or pipeline.spec.image,
+        "env": stage.env,
+        "envFrom": stage.env_from,
+        "resources": stage.resources,
+    }
+    layers = [*settings.pod_templates, _of_worker({k: v for k, v in own.items() if v}), stage.pod_template]
+    template: Object = reduce(merged, layers, {"spec": pod})
     env = [
         {"name": URL_VARIABLE, "valueFrom": {"secretKeyRef": {"name": settings.client_secret, "key": "url"}}},
-        {"name": "TUPLEGRID_REPLICA", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
-        {"name": "TUPLEGRID_GRACE", "value": str(template["spec"].get("terminationGracePeriodSeconds", 30))},
+        {"name": REPLICA_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        {"name": GRACE_VARIABLE, "value": str(template["spec"].get("terminationGracePeriodSeconds", 30))},
         # The kubelet would expand $(NAME) in a user's params.
         {"name": ASSIGNMENT_VARIABLE, "value": msgspec.json.encode(assignment).decode().replace("$", "$$")},
     ]
-    return dict(merged(template, {"spec": {"containers": [{"name": "worker", "env": env}]}}))
+    return dict(merged(template, _of_worker({"env": env})))
+
+
+def _of_worker(fields: Object) -> Object:
+    return {"spec": {"containers": [{"name": "worker", **fields}]}}
 
 
 def revision_of(pod_or_template: Object) -> str:
