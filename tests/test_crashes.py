@@ -19,9 +19,11 @@ from tuplegrid_space.sweeper import Sweeper
 
 def change_marker_headers(monkeypatch, change):
     headers = Write.headers
-    monkeypatch.setattr(
-        Write, "headers", lambda write: headers(write) if write.data else change(headers(write))
-    )
+
+    def changed(write, prefix):
+        return headers(write, prefix) if write.data else change(headers(write, prefix))
+
+    monkeypatch.setattr(Write, "headers", changed)
 
 
 def without_rollup(headers):

@@ -4,6 +4,7 @@ import base64
 import json
 import logging
 import os
+import signal
 import socket
 import traceback
 from contextlib import suppress
@@ -133,8 +134,9 @@ def test_the_service_shows_none(shell, host):
     service = Service(shell, f"nats://user:{SECRET}@{host}")
     answers = [service.open(path) for path in ("/v1/spaces", "/v1/spaces/any/status", "/readyz", "/metrics")]
     answers.append(service.open("/v1/spaces", token=SECRET))
-    assert [answer.status for answer in answers] == [503, 503, 503, 503, 401]
+    assert [answer.status for answer in answers] == [503, 503, 503, 200, 401]
     shown = [answer.read() for answer in answers]
+    assert b"tuplegrid_up 0" in shown[3]
     address = urlsplit(service.address)
     with socket.create_connection((address.hostname, address.port)) as client:
         client.sendall(f"GET / HTTP/1.1\r\nAuthorization : Bearer {service.token}\r\n\r\n".encode())
@@ -169,3 +171,23 @@ def test_a_url_in_place_of_a_spaces_name_is_not_quoted(url):
     with pytest.raises(Invalid) as failure:
         Space.connect(url, url)
     assert urlsplit(url).password not in str(failure.value)
+
+
+def test_a_client_whose_password_has_been_changed_says_so_and_shows_neither(tmp_path, caplog):
+    def configure(password):
+        config = {"listen": "127.0.0.1:-1", "ports_file_dir": ".", "jetstream": {"store_dir": "."}}
+        login = {"authorization": {"user": "me", "password": password}}
+        (tmp_path / "conf").write_text(json.dumps(config | login, indent=1))
+
+    configure(SECRET)
+    server = Tethered([find_server(), "--config", "conf", "--log", "log"], cwd=tmp_path)
+    try:
+        ports = until(lambda: "".join(file.read_text() for file in tmp_path.glob("*.ports")))
+        with Space.connect("any", f"nats://me:{SECRET}@{urlsplit(json.loads(ports)['nats'][0]).netloc}"):
+            configure(SECRET * 2)
+            server.process.send_signal(signal.SIGHUP)
+            until(lambda: "no longer accepts this client's credentials" in caplog.text)
+        assert SECRET not in caplog.text
+    finally:
+        server.kill()
+        server.wait()

@@ -21,13 +21,18 @@ from typing import Literal
 
 import msgspec
 
-from tuplegrid_space.bucket import Bucket
-from tuplegrid_space.catalog import FORMAT
+from tuplegrid_space import members
+from tuplegrid_space.bucket import CATALOG, Bucket
+from tuplegrid_space.catalog import BARRIER, FORMAT
 from tuplegrid_space.errors import Invalid, Unavailable
+from tuplegrid_space.keys import State
 from tuplegrid_space.link import REQUEST_TIMEOUT
 from tuplegrid_space.messages import Record
+from tuplegrid_space.pack import encode_pack, parse
 from tuplegrid_space.store import Store
 
+FIRST_RESTORED = 2
+"""The sequence number of the first value that a restore stores. The others follow without a gap."""
 _ATTEMPTS = 3
 
 
@@ -83,6 +88,18 @@ class _Latest:
     def clear(self) -> None:
         self._db.execute("DELETE FROM latest")
 
+    def renumber(self) -> None:
+        """An open barrier names a sequence number. It gets the one that a restore gives to the same place."""
+        for row in self._db.execute("SELECT * FROM latest WHERE key GLOB ?", [f"e.*{BARRIER}.*"]).fetchall():
+            with suppress(ValueError):  # what is damaged is set aside after a restore, too
+                barrier = parse(*row)
+                if members.is_barrier(barrier.key) and (through := members.through_of(barrier)):
+                    (place,) = self._db.execute(
+                        "SELECT count(*) FROM latest WHERE seq <= ? AND key != ?", (through, CATALOG)
+                    ).fetchone()
+                    pack = members.moved(barrier, State.READY, FIRST_RESTORED - 1 + place).pack
+                    self._db.execute("UPDATE latest SET data = ? WHERE key = ?", (encode_pack(pack), row[0]))
+
     def prune(self) -> tuple[int, int]:
         """Drop markers, and the chunks of removed blobs. Returns the number and size of the keys left."""
         self._db.execute("DELETE FROM latest WHERE length(data) = 0")
@@ -108,6 +125,7 @@ async def _copy(store: Store, latest: _Latest) -> Summary:
             with suppress(_Missed):
                 await _copy_once(bucket, latest)
                 keys, size = latest.prune()
+                latest.renumber()
                 return Summary(
                     "tuplegrid backup",
                     FORMAT,
@@ -127,8 +145,8 @@ async def _copy(store: Store, latest: _Latest) -> Summary:
 async def _copy_once(bucket: Bucket, latest: _Latest) -> None:
     stored: asyncio.Queue[Record] = asyncio.Queue()
     async with bucket.listening([">"], lambda record, _: stored.put_nowait(record), missed=lambda: None):
-        before, cursor = await bucket.info(), 0
-        followed = start = before["state"]["last_seq"]
+        followed = start = (await bucket.info())["state"]["last_seq"]
+        cursor = 0
         while cursor < start and (records := await bucket.page(">", cursor)):
             bounds = [cursor, *(record.seq for record in records)]
             cursor = bounds[-1]
@@ -142,8 +160,7 @@ async def _copy_once(bucket: Bucket, latest: _Latest) -> None:
         end = await bucket.last(">")  # a read never sees half a batch
         while followed < end.seq:
             followed = await _follow(stored, followed, latest)
-    if (await bucket.info())["created"] != before["created"]:
-        raise _Missed
+    await bucket.info()  # raises if the space has been made anew meanwhile
 
 
 async def _add_from_leader(bucket: Bucket, after: int, through: int, latest: _Latest) -> None:

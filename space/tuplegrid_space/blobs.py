@@ -1,8 +1,8 @@
 """Data that does not fit one message: chunks, and a `ref` key that says whether anything needs them.
 
 The ref is written first, as pending. The commit that refers to the blob marks it kept, and the commit
-that drops the last reference removes it. A sweep removes refs that stay pending. All three are
-sequence-checked, so no blob is both referred to and swept.
+that drops the last reference removes it. A sweep removes refs that stay pending. Each of these, and each chunk,
+is checked against the ref. So no blob is both referred to and swept, and a write that arrives late does no harm.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from tuplegrid_space.bucket import Bucket
 from tuplegrid_space.change import blob_key
 from tuplegrid_space.errors import Conflict
 from tuplegrid_space.keys import new_id
-from tuplegrid_space.link import Refused
 from tuplegrid_space.messages import Write
 from tuplegrid_space.pack import CHUNK_BYTES, Blob
 
@@ -26,20 +25,20 @@ def chunked(data: memoryview) -> Iterator[bytes]:
 
 async def upload(bucket: Bucket, chunks: Iterable[bytes]) -> tuple[Blob, Write]:
     """Returns the blob, and the write that the commit must include in order to keep it."""
-    blob, count = new_id(), 0
-
-    async def store(part: object, data: bytes) -> int:
-        try:
-            return await bucket.link.persist(lambda: bucket.write([Write(blob_key(blob, part), data)]))
-        except Refused as error:
-            error.raise_if_full()
-            raise
-
-    pending = await store("ref", PENDING)
+    blob, count, pending = new_id(), 0, 0
+    ref = blob_key(blob, "ref")
+    while not pending:
+        pending = await bucket.write_checked([Write(ref, PENDING, expect=0)]) or (await bucket.last(ref)).seq
     for chunk in chunks:
-        await store(count, chunk)
+        while not await bucket.write_checked([Write(blob_key(blob, count), chunk, pending, checked=ref)]):
+            if (await bucket.last(ref)).seq != pending:
+                raise Conflict("an upload stalled for so long that it was swept away; nothing was changed")
         count += 1
-    return Blob(blob, count), Write(blob_key(blob, "ref"), KEPT, pending)
+    return Blob(blob, count), Write(ref, KEPT, pending)
+
+
+async def erase(bucket: Bucket, ref: str, through: int) -> None:
+    await bucket.purge(ref.removesuffix("ref") + "*", through)
 
 
 async def read_chunk(bucket: Bucket, blob: Blob, number: int) -> bytes:

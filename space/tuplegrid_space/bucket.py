@@ -29,6 +29,9 @@ CATALOG = "catalog"
 _NO_MESSAGE, _NO_STREAM, _STREAM_EXISTS = 10037, 10059, 10058
 _GETS_AT_ONCE = 48  # each can bring 0.7 MB, and a server drops a client that is 64 MB behind
 _FLUSH_BYTES = 2**19  # on a slow line, more in the socket would delay pings until the connection seemed dead
+_IN_FLIGHT_SECONDS = 0.01
+_IDENTITY = "tuplegrid.id"
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # on Linux, the latter stops during a suspend
 _DEPOSED_SECONDS = 25.0  # a leader that is cut off steps down within 20
 
 
@@ -74,11 +77,11 @@ class Bucket:
         self._gets = asyncio.Semaphore(_GETS_AT_ONCE)
         self._echo = f"tuplegrid.{space}."
         self._election = f"$JS.EVENT.ADVISORY.STREAM.LEADER_ELECTED.{self.stream}"
-        self._clock_offset = time.time() - time.monotonic()
+        self._clock_offset = time.time() - time.clock_gettime(_CLOCK)
 
     def now(self) -> float:
         """The server's time, so that deadlines mean the same to clients whose clocks disagree."""
-        return time.monotonic() + self._clock_offset
+        return time.clock_gettime(_CLOCK) + self._clock_offset
 
     async def open(self, *, create: bool, transient: bool = False) -> None:
         try:
@@ -105,6 +108,7 @@ class Bucket:
             "allow_atomic": True,
             "allow_direct": True,
             "max_consumers": 10_000,
+            "metadata": {_IDENTITY: new_id()},
             "republish": {"src": f"{self.prefix}>", "dest": f"{self._echo}>"},
         }
         try:
@@ -116,12 +120,17 @@ class Bucket:
     async def info(self) -> dict[str, Any]:
         """The stream's state. Asking also sets the clock."""
         info: dict[str, Any] = await self.link.api(f"STREAM.INFO.{self.stream}")
-        self._clock_offset = datetime.fromisoformat(info["ts"]).timestamp() - time.monotonic()
+        if self.config and _identity(info["config"]) != _identity(self.config):
+            # Its sequence numbers have begun again, so all that this client knows would mislead it.
+            await self.link.close(problem := f"the space {self.space!r} has been deleted and made anew")
+            raise Unavailable(problem)
+        self._clock_offset = datetime.fromisoformat(info["ts"]).timestamp() - time.clock_gettime(_CLOCK)
         self.seen, self.config = max(self.seen, info["state"]["last_seq"]), info["config"]
         return info
 
     async def destroy(self) -> None:
         await self.link.api(f"STREAM.DELETE.{self.stream}")
+        self.config, self.seen = {}, 0
 
     async def last(self, key: str) -> Record:
         """From the leader, so never older than a finished commit. A missing key is a marker at sequence 0."""
@@ -200,7 +209,7 @@ class Bucket:
                 self._leader_at = max(self._leader_at, (connection, stored))
             elif (waited := time.monotonic() - started) < _DEPOSED_SECONDS:
                 await asyncio.sleep(min(0.002 + waited / 4, 0.5))
-            else:  # the stream has been made anew
+            else:  # the cluster has lost its last writes
                 self.seen = seq = stored
 
     async def page(self, pattern: str, after: int, limit: int = 1000) -> list[Record]:
@@ -254,7 +263,7 @@ class Bucket:
         """Store all or none, in one try, and return the sequence number of the first."""
         batch, unconfirmed = new_id(), 0
         for number, write in enumerate(writes, 1):
-            headers = write.headers()
+            headers = write.headers(self.prefix)
             if len(writes) > 1:  # a lone message is atomic as it is, and far cheaper than a batch
                 headers |= {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
             if number < len(writes):
@@ -267,6 +276,15 @@ class Bucket:
         last: int = (await self.link.request_json(self.prefix + write.key, write.data, headers))["seq"]
         self.seen = max(self.seen, last)
         return last - len(writes) + 1
+
+    async def write_checked(self, writes: Sequence[Write], patience: float | None = None) -> int:
+        """Until the server answers. Returns 0 if it refuses, as it also does once an earlier try is stored."""
+        try:
+            return await self.link.persist(lambda: self.write(writes), patience)
+        except Refused as error:
+            error.raise_if_final()
+        await asyncio.sleep(_IN_FLIGHT_SECONDS)
+        return 0
 
     async def purge(self, pattern: str, through: int, *, wait: bool = False) -> None:
         """Erase matching messages up to a sequence number. One that is lost is made up for by a sweep."""
@@ -314,6 +332,10 @@ class Bucket:
         changed = asyncio.Event()
         async with self.listening(patterns, lambda *_: changed.set(), changed.set):
             yield changed
+
+
+def _identity(config: dict[str, Any]) -> str | None:
+    return dict(config.get("metadata", {})).get(_IDENTITY)
 
 
 def _is_record(message: Msg) -> bool:

@@ -59,7 +59,8 @@ def to_writes(change: Change) -> list[Write]:
 def _attachments(values: list[Stored] | list[Put]) -> set[str]:
     """Keys that live exactly as long as some pack refers to them."""
     packs = [value.pack for value in values]
-    return {blob_key(p.blob.id, "ref") for p in packs if p.blob} | {p.turn for p in packs if p.turn}
+    refs = {blob_key(pack.blob.id, "ref") for pack in packs if pack.blob}
+    return refs | {turn for pack in packs for turn in (pack.turn, *pack.turns) if turn}
 
 
 def to_counts(change: Change) -> Counter[str]:

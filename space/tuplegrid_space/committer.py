@@ -26,8 +26,6 @@ from tuplegrid_space.tasks import wait_for, when_there_is_room
 BATCH_BYTES = 8 * 2**20
 _HEARTBEAT = LEASE / 5
 _MOST_CELLS = 200
-_WRONG_SEQUENCE = (10071, 10164)
-_TRY_AGAIN = (10176, 10210)  # the batch was dropped; too many are open
 
 
 @dataclass
@@ -142,6 +140,9 @@ class Committer:
     async def _store(self, group: list[_Member]) -> None:
         heartbeat, pause = not group, 0.001
         while (group := [member for member in group if not member.done.done()]) or heartbeat:
+            if not self._seq:
+                await self._enrol()
+                continue
             receipt = self._next_receipt(group)
             writes = [write for member in group for write in member.writes]
             for member in group:
@@ -166,6 +167,15 @@ class Committer:
             if any(not member.done.done() for member in group) or heartbeat:
                 await asyncio.sleep(random.uniform(0, pause))
                 pause = min(pause * 2, 0.25)
+
+    async def _enrol(self) -> None:
+        """No batch may expect a missing receipt. A copy that a frozen server had held back would pass that check
+        again once this client had gone, and be stored twice.
+        """
+        self._receipt = Receipt(alive_until=self._bucket.now() + LEASE)
+        self._seq = await self._bucket.write_checked([self._write_of(self._receipt)], math.inf)
+        if not self._seq:
+            await self._catch_up()
 
     def _next_receipt(self, group: list[_Member]) -> Receipt:
         receipt = self._receipt.copy()
@@ -214,10 +224,9 @@ class Committer:
 
     async def _explain(self, error: Refused, group: list[_Member]) -> None:
         """The server does not say which check failed, so look, and fail only the members that lost."""
-        if error.code in _WRONG_SEQUENCE:
+        error.raise_if_final()
+        if error.is_check:
             await asyncio.gather(self._catch_up(), *map(self._recheck, group))
-        elif error.code not in _TRY_AGAIN:
-            raise error
 
     async def _recheck(self, member: _Member) -> None:
         checked = [write for write in member.writes if write.expect is not None]

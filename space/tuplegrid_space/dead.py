@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,7 +11,6 @@ import msgspec
 from tuplegrid_space import members, upkeep
 from tuplegrid_space.change import Change
 from tuplegrid_space.entry import fields_of
-from tuplegrid_space.errors import Conflict
 from tuplegrid_space.keys import NONE, Key, Phase, State
 from tuplegrid_space.pack import Failure, Stored
 from tuplegrid_space.store import Store
@@ -96,10 +94,7 @@ class DeadLetters:
             store = self._store
             if retry:
                 renewed = stored._replace(pack=stored.pack.but(attempts=0, failure=None, written=store.now()))
-                with suppress(Conflict):  # somebody else got there first
-                    await store.commit(Change([stored], await upkeep.refiled(store, renewed)))
-                    return True
-                return False
+                return await upkeep.rewrite_one(store, renewed, upkeep.refiled)
             if not members.is_barrier(stored.key):
                 return await store.commit_if_current(Change([stored]))
             spent = members.moved(stored, State.SPENT, through=store.bucket.seen)

@@ -30,8 +30,10 @@ log = logging.getLogger("tuplegrid")
 OLDEST_SERVER = (2, 15, 1)
 REQUEST_TIMEOUT = 3.0
 _ELECTION_SECONDS = 10.0
-_DENIED = "permissions violation"
+_DENIED, _UNAUTHORIZED = "permissions violation", "authorization violation"
 _NO_ROOM = (10002, 10023, 10028, 10047, 10077)
+_WRONG_SEQUENCE = (10071, 10164)
+_BATCH_DROPPED = (10176, 10210)  # it was incomplete; too many are open
 _PASSING = (10008, 10039, 10076, 10118, 10167)
 """JetStream has no leader, is shutting down (two codes), has the stream offline, or has a full queue."""
 
@@ -53,6 +55,17 @@ class Refused(Unavailable):
     def __init__(self, error: dict[str, Any]) -> None:
         super().__init__(f"JetStream refused: {error.get('description')}")
         self.code: int = error.get("err_code", 0)
+
+    @property
+    def is_check(self) -> bool:
+        """A sequence check failed, or its key has a write under way."""
+        return self.code in _WRONG_SEQUENCE
+
+    def raise_if_final(self) -> None:
+        """Unless another try may succeed."""
+        self.raise_if_full()
+        if not self.is_check and self.code not in _BATCH_DROPPED:
+            raise self
 
     def raise_if_full(self) -> None:
         if self.code in _NO_ROOM:
@@ -94,7 +107,9 @@ class Link:
         self._tokens = itertools.count()
         self._awaited: dict[str, tuple[asyncio.Future[list[Msg]], list[Msg], Callable[[Msg], bool]]] = {}
         self._last_error: BaseException | None = None
+        self._was_admitted = False
         self._denied = ""
+        self._closed_because = ""
 
     async def open(self) -> Link:
         try:
@@ -120,11 +135,13 @@ class Link:
         if problem := _unfit(self._client._server_info):
             await self.close()
             raise Unavailable(f"nats-server at {self.address} {problem}")
+        self._was_admitted = True
         self._bound_stalled_writes()
         await self._client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
         return self
 
-    async def close(self) -> None:
+    async def close(self, because: str = "") -> None:
+        self._closed_because = self._closed_because or because
         with suppress(OSError):
             await self._client.close()
         self._report_gap()  # whoever waits looks again, and learns that it is closed
@@ -136,6 +153,10 @@ class Link:
     @property
     def connected(self) -> bool:
         return self._client.is_connected
+
+    @property
+    def closed(self) -> bool:
+        return self._client.is_closed
 
     @property
     def connection(self) -> int:
@@ -166,6 +187,11 @@ class Link:
         log.debug("NATS: %s", error)
         if _DENIED in str(error):  # the server drops the request, which would look like an outage
             self._denied = f" ({error})"
+        if _UNAUTHORIZED in str(error).lower() and self._was_admitted:
+            self._was_admitted = False
+            log.error(
+                "%s no longer accepts this client's credentials; restart it with new ones", self.address
+            )
 
     async def _on_disconnect(self) -> None:
         self.troubled_at = time.monotonic()
@@ -179,6 +205,7 @@ class Link:
 
     async def _on_reconnect(self) -> None:
         self.troubled_at = self._connected_at = time.monotonic()
+        self._was_admitted = True
         self._bound_stalled_writes()
         self._report_gap()
 
@@ -197,7 +224,8 @@ class Link:
         except nats.errors.OutboundBufferLimitError:
             raise NoReply("the connection was lost") from None
         except nats.errors.Error as error:
-            raise Unavailable(f"cannot use {self.address}: {self._client.last_error or error}") from None
+            cause = self._closed_because or self._client.last_error or error
+            raise Unavailable(f"cannot use {self.address}: {cause}") from None
 
     async def flush(self) -> None:
         """Wait until the server has read what is in the socket."""

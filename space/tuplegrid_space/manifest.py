@@ -17,7 +17,7 @@ _PUTS_A_STEP = 900
 decode_step = msgspec.json.Decoder(list[Put]).decode
 
 
-def steps(puts: Sequence[Put]) -> Iterator[bytes]:
+def steps(puts: Sequence[Put], turns: Sequence[str]) -> Iterator[bytes]:
     step: list[bytes] = []
     size = 0
     for put in puts:
@@ -28,6 +28,12 @@ def steps(puts: Sequence[Put]) -> Iterator[bytes]:
         step.append(encoded)
         size += len(encoded)
     yield b"[%b]" % b",".join(step)
+    if turns:
+        yield b"[]"  # the last step removes them, and must fit one batch
+
+
+def turns_ended(takes: Sequence[Stored], kept: Sequence[Put]) -> list[str]:
+    return sorted({stored.pack.turn for stored in takes} - {"", *(put.pack.turn for put in kept)})
 
 
 def owner_of(puts: Sequence[Put], takes: Sequence[Stored]) -> str:
@@ -39,9 +45,9 @@ def owner_of(puts: Sequence[Put], takes: Sequence[Stored]) -> str:
     )
 
 
-def manifest_for(blob: Blob, job: str, now: float) -> Put:
+def manifest_for(blob: Blob, job: str, turns: list[str], now: float) -> Put:
     key = Key(Phase.WORK, State.MANIFEST, NONE, NONE, NONE, NONE, job, NONE, (), blob.id)
-    return Put(key, Pack(blob.id, [0], now, blob=blob))
+    return Put(key, Pack(blob.id, [0], now, blob=blob, turns=turns))
 
 
 def next_step(manifest: Stored) -> int:

@@ -24,8 +24,10 @@ class Write(NamedTuple):
     fresh: bool = False
     """The key holds no value, so the server is spared looking for one to replace."""
     new: bool = False
+    checked: str = ""
+    """The key or filter that `expect` is about, if not this key."""
 
-    def headers(self) -> dict[str, str]:
+    def headers(self, prefix: str) -> dict[str, str]:
         # A rollup, and never a TTL or the history limit, is what removes the old value:
         # with either of those, a consumed entry can come back after a server crash.
         headers = {} if self.fresh else {"Nats-Rollup": "sub"}
@@ -33,5 +35,7 @@ class Write(NamedTuple):
             headers["KV-Operation"] = "PURGE"
         if self.expect is not None:
             headers["Nats-Expected-Last-Subject-Sequence"] = str(self.expect)
+        if self.checked:
+            headers["Nats-Expected-Last-Subject-Sequence-Subject"] = prefix + self.checked
         headers[HEADER] = NEW if self.new else "-"
         return headers

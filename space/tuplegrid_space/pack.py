@@ -41,6 +41,8 @@ class Pack(msgspec.Struct, omit_defaults=True):
     readers: list[str] = []
     turn: str = ""
     """The key that keeps the rest of an ordered group waiting for as long as this entry lives."""
+    turns: list[str] = []
+    """Of a manifest: the turns that its commit ends, which last until all of it is written out."""
     anchors: str = ""
     """A job that is cancelled if this entry's lease ends."""
     attempts: int = 0

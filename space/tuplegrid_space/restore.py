@@ -7,7 +7,6 @@ import gzip
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,7 +16,7 @@ from tuplegrid_space.backup import Summary
 from tuplegrid_space.bucket import BATCH_MESSAGES, CATALOG, Bucket
 from tuplegrid_space.catalog import FORMAT, HALF_RESTORED
 from tuplegrid_space.committer import BATCH_BYTES
-from tuplegrid_space.errors import Invalid, NoSuchSpace, TuplegridError
+from tuplegrid_space.errors import Invalid, NoSuchSpace, TuplegridError, Unavailable
 from tuplegrid_space.link import Link
 from tuplegrid_space.messages import Write
 from tuplegrid_space.store import PATIENCE
@@ -62,10 +61,10 @@ async def _restore(link: Link, summary: Summary, values: Iterator[Write]) -> Non
         if not await _make_way(bucket):
             raise Invalid(f"the space {bucket.space!r} exists; delete it first. Nothing was changed")
         await bucket.open(create=True, transient=summary.transient)
-        await bucket.write([Write(CATALOG, _UNFINISHED, expect=0)])
+        stored = await _append(bucket, [Write(CATALOG, _UNFINISHED)], 0)
         try:
             for batch in _batches(values):
-                await link.persist(partial(bucket.write, batch))
+                stored = await _append(bucket, batch, stored)
         except BaseException:
             with suppress(TuplegridError):
                 await _make_way(bucket)
@@ -74,11 +73,22 @@ async def _restore(link: Link, summary: Summary, values: Iterator[Write]) -> Non
         await link.close()
 
 
+async def _append(bucket: Bucket, batch: list[Write], after: int) -> int:
+    """Once, and right after that sequence number. Returns the last one."""
+    checked = [batch[0]._replace(expect=after, checked=">"), *batch[1:]]
+    while not await bucket.write_checked(checked):
+        if (last := await bucket.last(">")).seq > after:
+            if last == (batch[-1].key, after + len(batch), batch[-1].data):
+                break
+            raise Unavailable(f"another client wrote to the space {bucket.space!r} during its restore")
+    return after + len(batch)
+
+
 async def _make_way(bucket: Bucket) -> bool:
     """Whether the name is free, once what an interrupted restore has left is gone."""
     with suppress(NoSuchSpace):
         await bucket.open(create=False)
-        if (await bucket.last(CATALOG)).data != _UNFINISHED:
+        if bucket.seen and (await bucket.last(CATALOG)).data != _UNFINISHED:
             return False
         await bucket.destroy()
     return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack, suppress
@@ -19,7 +20,7 @@ from tuplegrid_space.catalog import FORMAT, HALF_RESTORED, Catalog
 from tuplegrid_space.census import Census, take_census
 from tuplegrid_space.change import Change, to_counts, to_writes
 from tuplegrid_space.committer import BATCH_BYTES, Committer
-from tuplegrid_space.errors import Conflict, Full, TuplegridError, Unavailable
+from tuplegrid_space.errors import Conflict, Full, TooLarge, TuplegridError, Unavailable
 from tuplegrid_space.filing import Drafts, file_drafts, freed, shared, whole
 from tuplegrid_space.foreign import set_aside
 from tuplegrid_space.keys import Key, State
@@ -31,6 +32,8 @@ from tuplegrid_space.tasks import wait_for
 log = logging.getLogger("tuplegrid")
 
 PATIENCE = 30.0
+_NEVER_STAGED = (State.HELD, State.SHARED, State.SPENT)
+_DOWNLOADS_AT_ONCE = 8
 
 
 class Store:
@@ -62,6 +65,7 @@ class Store:
         self._opening_or_closing = asyncio.Lock()
         self._catalog_seq = 0
         self._releasing_reads = asyncio.Lock()
+        self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._services = AsyncExitStack()
         self._chores: set[asyncio.Task[Any]] = set()
 
@@ -89,7 +93,7 @@ class Store:
         except BaseException:
             await self._services.aclose()
             raise
-        for service in (self.committer.run(), self._stay_current(outdated)):
+        for service in (self.committer.run(), self._stay_current(outdated), self._notice_sleep(outdated)):
             self._services.callback(asyncio.create_task(service).cancel)
 
     async def close(self) -> None:
@@ -130,8 +134,17 @@ class Store:
             await wait_for(outdated, 60)
             outdated.clear()
             with suppress(Unavailable):
-                await self.refresh()
                 await self.bucket.info()
+                await self.refresh()
+
+    async def _notice_sleep(self, outdated: asyncio.Event) -> None:
+        """A machine that has slept is as one that was cut off: its clock is behind, and every holder looks dead."""
+        while True:
+            lead = time.time() - time.monotonic()
+            await asyncio.sleep(1)
+            if abs(time.time() - time.monotonic() - lead) > 1:
+                self.bucket.link.troubled_at = time.monotonic()
+                outdated.set()
 
     async def refresh(self) -> bool:
         """Read the catalog, and say whether it had changed."""
@@ -181,16 +194,19 @@ class Store:
         change = Change(change.takes, change.puts + drafted, [], list(change.notes), change.tallies)
         new = [put for put in change.puts if put.new]
         await self.capacity.admit(change)
-        await self._move_out_large_entries(change)
-        writes = to_writes(change)
-        oversized = len(writes) >= BATCH_MESSAGES or sum(len(write.data) for write in writes) > BATCH_BYTES
-        if staged := oversized and await self._stage(change):
-            writes = to_writes(change)
-        if len(writes) >= BATCH_MESSAGES:
-            limits.COMMIT_KEYS.check(len(writes))
+        given_notes = len(change.notes)
         try:
+            await self._move_out_large_entries(change)
+            writes = to_writes(change)
+            oversized = len(writes) >= BATCH_MESSAGES or sum(len(each.data) for each in writes) > BATCH_BYTES
+            if staged := oversized and await self._stage(change):
+                writes = to_writes(change)
+            if len(writes) >= BATCH_MESSAGES:
+                limits.COMMIT_KEYS.check(len(writes))
             first = await self.committer.commit(writes, to_counts(change), change.tallies, if_abandoned)
-        except Conflict:
+        except (Conflict, TooLarge):
+            for uploaded in change.notes[given_notes:]:
+                await blobs.erase(self.bucket, uploaded.key, self.bucket.seen)
             await asyncio.gather(*map(self.confirm, change.takes))
             raise
         for put in new:
@@ -273,17 +289,14 @@ class Store:
         staged: list[Put] = []
         for put in change.puts:
             inherits = not put.new and (put.pack.blob or put.pack.turn)
-            (
-                kept
-                if put.key.state in (State.HELD, State.SHARED) or put.key in taken or inherits
-                else staged
-            ).append(put)
+            (kept if put.key.state in _NEVER_STAGED or put.key in taken or inherits else staged).append(put)
         if staged:
             job = manifest.owner_of(staged, change.takes)
             if any(key.job == job for key in taken):  # its outputs may name the jobs that it starts
                 staged.sort(key=lambda put: put.key.job == job)
-            blob, keep = await blobs.upload(self.bucket, manifest.steps(staged))
-            change.puts = [*kept, manifest.manifest_for(blob, job, self.now())]
+            turns = manifest.turns_ended(change.takes, kept)
+            blob, keep = await blobs.upload(self.bucket, manifest.steps(staged, turns))
+            change.puts = [*kept, manifest.manifest_for(blob, job, turns, self.now())]
             change.notes.append(keep)
         return bool(staged)
 
@@ -309,7 +322,9 @@ class Store:
                 await self.erase(write.key, seq)
 
     async def erase(self, key: str, marker: int) -> None:
-        await self.bucket.purge(key.removesuffix("ref") + "*" if key.startswith("b.") else key, marker)
+        await (
+            blobs.erase(self.bucket, key, marker) if key.startswith("b.") else self.bucket.purge(key, marker)
+        )
 
     async def unpack(self, record: Record) -> Stored | None:
         """The pack in a message. A damaged one is set aside."""
@@ -346,5 +361,6 @@ class Store:
 
     async def entries(self, stored: Stored) -> list[msgspec.Raw]:
         if stored.pack.blob:
-            return [msgspec.Raw(await blobs.download(self.bucket, stored.pack.blob))]
+            async with self._downloads:
+                return [msgspec.Raw(await blobs.download(self.bucket, stored.pack.blob))]
         return stored.pack.entries

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from tuplegrid_space import blobs
+from tuplegrid_space.census import FOLDED
 from tuplegrid_space.change import Change
 from tuplegrid_space.keys import State
 from tuplegrid_space.messages import Record, Write
@@ -67,5 +68,5 @@ class Sweeper:
             return  # a client cut off in mid-commit still needs its receipt
         census = await self._store.census()
         for client, receipt in census.receipts.items():
-            if 0 < receipt.alive_until < census.at - self._grace:
+            if receipt.alive_until < census.at - self._grace and f"r.{client}" != FOLDED:
                 await self._store.committer.fold(client)

@@ -54,17 +54,24 @@ async def _tend_cell(store: Store, census: Census, cell: Key) -> float:
             await rewrite(store, cell, _without_dead_readers)
             return census.at + LEASE / 2
         case State.MEMBER | State.UNSEALED | State.WAITING | State.SPENT:
-            if cell.lane not in store.catalog.queues and not await store.refresh():
+            if await _still(store, lambda: cell.lane not in store.catalog.queues):
                 await _dissolve_gather(store, cell.lane)
         case State.READY | State.PARKED | State.LATER:
             if cell.mark != NONE and filing.mark_time(cell.mark) <= census.at:
                 await rewrite(store, cell, _timed_out)
                 return census.at
-            if is_misfiled(store, cell) and not await store.refresh():
+            if await _still(store, lambda: is_misfiled(store, cell)):
                 await rewrite(store, cell, refiled)
             if cell.mark != NONE:
                 return filing.mark_time(cell.mark)
     return math.inf
+
+
+async def _still(store: Store, by_the_catalog: Callable[[], bool]) -> bool:
+    """The census may be newer than the catalog in hand."""
+    if by_the_catalog():
+        await store.refresh()
+    return by_the_catalog()
 
 
 def is_misfiled(store: Store, key: Key) -> bool:
@@ -83,10 +90,12 @@ async def rewrite(store: Store, pattern: Key, rewriter: Rewriter) -> None:
         await asyncio.gather(*(rewrite_one(store, stored, rewriter) for stored in packs))
 
 
-async def rewrite_one(store: Store, stored: Stored, rewriter: Rewriter) -> None:
+async def rewrite_one(store: Store, stored: Stored, rewriter: Rewriter) -> bool:
     with suppress(Conflict):  # somebody else got there first
         if (puts := await rewriter(store, stored)) is not None:
             await store.commit(Change([stored], puts))
+            return True
+    return False
 
 
 async def cancel_job(store: Store, job: str) -> None:
@@ -118,7 +127,10 @@ async def report_orphans(store: Store, stage: str, job: str) -> None:
         return members.too_late(store, member, stage)
 
     pattern = members.pattern_of(stage, job)
-    if not (await Trail(store, pattern).is_clear() or await members.has_barrier(store, stage, job)):
+    if await Trail(store, pattern).is_clear():
+        return
+    await _finish_manifests(store, Key(Phase.WORK, State.MANIFEST), at_once=True)  # one may hold the barrier
+    if not await members.has_barrier(store, stage, job):
         await rewrite(store, pattern, report)
 
 

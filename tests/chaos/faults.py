@@ -116,6 +116,7 @@ OF_SERVERS = {
     "cut the leader from its peers": Kind(_of_server(True, _cut_from_peers), 2, 14),
     "cut the leader from everyone": Kind(_of_server(True, _cut_from_all), 1, 14),
     "kill a follower": Kind(_of_server(False, _kill), 1, 8),
+    "freeze a follower": Kind(_of_server(False, _freeze), 1, 14),
     "cut a follower from its peers": Kind(_of_server(False, _cut_from_peers), 1, 14),
     "cut all servers apart": Kind(_of_all_servers(_cut_from_peers), 1, 14),
     "restart all servers": Kind(_of_all_servers(_kill), 2, 2),

@@ -56,8 +56,9 @@ class Keeper:
         async with self._changing:
             self._link = self._link or await Link(Address.parse(self._url), _PATIENCE).open()
             names = [name for name in await list_spaces(self._link) if self._only in (None, name)]
-            for name in self.spaces.keys() - names:
-                await self._drop(name)
+            for name, space in list(self.spaces.items()):
+                if name not in names or space.store.bucket.link.closed:
+                    await self._drop(name)
         for name in names:
             with suppress(TuplegridError):  # one bad space must not hide the others
                 await self.space(name, create=False)

@@ -11,5 +11,7 @@ if offset := float(os.environ.get("CHAOS_CLOCK_OFFSET", 0)):
 if os.environ.get("CHAOS_UNCHECKED"):
     from tuplegrid_space.messages import Write
 
-    checked = Write.headers
-    Write.headers = lambda write: checked(write._replace(expect=None) if write.key[:2] == "e." else write)
+    def unchecked(write, prefix, checked=Write.headers):
+        return checked(write._replace(expect=None) if write.key.startswith("e.") else write, prefix)
+
+    Write.headers = unchecked
