@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import pytest
 
 from support import Grid, all_keys, leftovers, numbers, sorted_numbers, store_of, until
-from tuplegrid import Invalid, Space, Template, Unavailable
+from tuplegrid import AsyncSpace, Invalid, Space, Template, Unavailable
 from tuplegrid.server.binary import find_server
 from tuplegrid_space.backup import back_up
 from tuplegrid_space.blobs import PENDING
@@ -109,6 +109,14 @@ def test_a_space_goes_from_one_server_to_three_and_back_in_its_order(url, space,
         assert messages(copy) == before
         assert copy.count(Template.of("N")) == 500
         assert copy.take(Template.of("Large")) == large
+
+
+async def test_clients_that_make_a_space_at_once_on_a_cluster_all_get_it(three):
+    for name in ("first", "second", "third"):
+        clients = await asyncio.gather(*(AsyncSpace.connect(name, three).open() for _ in range(9)))
+        await asyncio.gather(*(client.write({}, kind="N") for client in clients))
+        assert await clients[0].count(Template.of("N")) == 9
+        await asyncio.gather(*(client.close() for client in clients))
 
 
 def test_a_job_goes_on_from_the_middle(grid, three, file, tmp_path):

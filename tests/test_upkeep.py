@@ -1,5 +1,6 @@
 """Upkeep acts on what a client believes, which may be out of date."""
 
+import asyncio
 import time
 from contextlib import suppress
 
@@ -11,11 +12,14 @@ from tuplegrid import AsyncSpace, Space, Unavailable
 from tuplegrid_space import blobs, members, upkeep
 from tuplegrid_space.backup import back_up
 from tuplegrid_space.barriers import Barriers
+from tuplegrid_space.bucket import Bucket
 from tuplegrid_space.catalog import Catalog
+from tuplegrid_space.census import Census, Receipt
 from tuplegrid_space.change import Change
 from tuplegrid_space.entry import Schema, encode
-from tuplegrid_space.filing import Drafts
+from tuplegrid_space.filing import Drafts, draft, retimed
 from tuplegrid_space.keys import Key, Phase, State
+from tuplegrid_space.link import Link
 from tuplegrid_space.restore import restore
 from tuplegrid_space.sweeper import Sweeper
 from tuplegrid_space.turns import Turns
@@ -127,13 +131,78 @@ def test_a_client_of_a_deleted_space_leaves_its_successor_alone_and_the_service_
         assert states(copy) == ["member", "waiting"]
 
 
-def test_after_a_sleep_the_servers_time_is_read_anew_and_no_holder_is_taken_for_dead(space, monkeypatch):
+def test_after_a_sleep_the_servers_time_is_read_anew(space, monkeypatch):
     bucket, true_time = store_of(space).bucket, time.time
-    space.write(Doc(n=1))
     bucket._clock_offset -= 300
     monkeypatch.setattr(time, "time", lambda: true_time() + 300)
     until(lambda: abs(bucket.now() - true_time()) < 60, timeout=30)
-    assert bucket.link.steady_for < 30
+
+
+def test_after_a_sleep_no_holder_is_taken_for_dead(space, other, monkeypatch):
+    space.write(Doc(n=1))
+    keeper, true_time = store_of(other), time.time
+    with space.transaction() as transaction:
+        transaction.take(Doc)
+        monkeypatch.setattr(time, "time", lambda: true_time() + 300)
+        keeper.bucket._clock_offset += 300
+        other._run(upkeep.tend(keeper, other._run(keeper.census())))
+    assert space.count(Doc) == 0
+
+
+def show_once(monkeypatch, records):
+    """As a replica that is behind would."""
+    page, stale = Bucket.page, [records]
+
+    async def answer(*arguments):
+        return stale.pop() if stale else await page(*arguments)
+
+    monkeypatch.setattr(Bucket, "page", answer)
+
+
+def test_a_job_is_not_cancelled_for_a_lease_that_has_been_renewed(grid, monkeypatch):
+    grid.define({"handler": "same"})
+    space, store, job = grid.space, store_of(grid.space), grid.submit(numbers(3))
+    (put,) = space._run(store.file(draft([{}], "Anchor", lease=0, delay=0)))
+    (old,) = space._run(store.commit(Change(puts=[put._replace(pack=put.pack.but(anchors=job.id))])))
+    records = space._run(store.bucket.page(str(old.key), 0))
+    space._run(store.commit(Change([old], [retimed(old, store.now(), expires=0)])))
+    show_once(monkeypatch, records)
+    space._run(upkeep.rewrite(store, old.key, upkeep._timed_out))
+    assert grid.stage().depth == 3
+
+
+def test_a_dictionary_lists_no_key_that_only_a_replica_still_has(space, monkeypatch):
+    (shared := space.dictionary("shared")).update(gone=1, kept=2)
+    records = space._run(store_of(space).bucket.page(str(Key()), 0))
+    del shared["gone"]
+    until(lambda: len(leftovers(space)) == 1)
+    monkeypatch.setattr(Link, "clustered", True)
+    show_once(monkeypatch, records)
+    assert shared.copy() == {"kept": 2}
+
+
+def test_a_client_that_an_old_census_shows_as_gone_keeps_what_it_holds(space, other, monkeypatch):
+    space.write(Doc(n=1))
+    keeper, client = store_of(other), store_of(space).committer.client
+
+    async def old_census():
+        return Census(keeper.now(), {client: Receipt(alive_until=keeper.now() - 3600)})
+
+    with space.transaction() as transaction:
+        transaction.take(Doc)
+        monkeypatch.setattr(keeper, "census", old_census)
+        other._run(Sweeper(keeper).sweep())
+        assert other._run(keeper.bucket.last(f"r.{client}")).data
+
+
+def test_a_deposed_leader_that_has_no_recent_id_makes_none_be_forgotten(space, other, monkeypatch):
+    space.write(Doc(n=1), id="once")
+    bucket = store_of(other).bucket
+    other._run(bucket.info())
+    monkeypatch.setattr(bucket, "_ask_leader", lambda _: asyncio.sleep(0))
+    other._run(bucket.purge_older("i.*", bucket.now() - 3600))
+    space.write(Doc(n=1), id="once")
+    assert space.count(Doc) == 1
 
 
 def test_a_refused_commit_leaves_none_of_its_chunks(space):

@@ -93,7 +93,13 @@ class Bucket:
                 known = ", ".join(await list_spaces(self.link)) or "none"
                 raise NoSuchSpace(f"there is no space named {self.space!r} (spaces here: {known})") from None
             await self._create(transient)
+            await self.link.persist(self._check_created, _DEPOSED_SECONDS)
+
+    async def _check_created(self) -> None:
+        try:
             await self.info()
+        except Refused as error:  # another client may have been first, and a cluster still be at it
+            raise NoReply(str(error)) if error.code == _NO_STREAM else error from None
 
     async def _create(self, transient: bool) -> None:
         config = {
@@ -129,8 +135,17 @@ class Bucket:
         return info
 
     async def destroy(self) -> None:
-        await self.link.api(f"STREAM.DELETE.{self.stream}")
+        try:
+            await self.link.api(f"STREAM.DELETE.{self.stream}")
+        except Refused as error:
+            if error.code != _NO_STREAM:  # as after a try whose reply was lost
+                raise
         self.config, self.seen = {}, 0
+
+    async def some_keys(self, pattern: str) -> set[str]:
+        """Those that the leader has a message for, up to 100,000."""
+        info = await self.link.api(f"STREAM.INFO.{self.stream}", {"subjects_filter": self.prefix + pattern})
+        return {subject.removeprefix(self.prefix) for subject in info["state"].get("subjects", ())}
 
     async def last(self, key: str) -> Record:
         """From the leader, so never older than a finished commit. A missing key is a marker at sequence 0."""
@@ -296,10 +311,17 @@ class Bucket:
                 await self.link.publish(f"$JS.API.{name}", msgspec.json.encode(query), reply="_INBOX.unread")
 
     async def purge_older(self, pattern: str, moment: float) -> None:
-        newest = self.seen
-        since = datetime.fromtimestamp(moment, UTC).isoformat()
-        first_kept = await self._ask_leader({"next_by_subj": self.prefix + pattern, "start_time": since})
-        await self.purge(pattern, first_kept.record.seq - 1 if first_kept else newest, wait=True)
+        """It goes only by messages that it is shown, since "there is none" may be a deposed leader's answer."""
+        subject, since = self.prefix + pattern, datetime.fromtimestamp(moment, UTC)
+        if first_kept := await self._ask_leader({"next_by_subj": subject, "start_time": since.isoformat()}):
+            await self.purge(pattern, first_kept.record.seq - 1, wait=True)
+            return
+        with suppress(Refused):  # nothing matches
+            last = (await self.link.api(f"STREAM.MSG.GET.{self.stream}", {"last_by_subj": subject}))[
+                "message"
+            ]
+            if datetime.fromisoformat(last["time"]) < since:
+                await self.purge(pattern, last["seq"], wait=True)
 
     def following_the_leader(self) -> AbstractAsyncContextManager[None]:
         """What is asked during an election is never answered, so ask again when it ends."""

@@ -235,13 +235,13 @@ class Committer:
             if record.seq != write.expect:
                 _fail([member], Conflict("another client changed an entry first; nothing was changed"))
 
-    async def fold(self, client: str, *, keep: bool = False) -> None:
+    async def fold(self, client: str, *, keep: bool = False, silent_since: float = math.inf) -> None:
         """Move a client's counts to the common receipt. Unless `keep`, that also ends all its holds."""
         for attempt in range(20):
             own, common = await asyncio.gather(self._bucket.last(f"r.{client}"), self._bucket.last(FOLDED))
-            if not own.data:
-                return
             receipt, total = read_receipt(own), read_receipt(common)
+            if not own.data or receipt.alive_until >= silent_since:
+                return
             total.add(receipt.counts, receipt.tallies)
             emptied = msgspec.json.encode(msgspec.structs.replace(receipt, counts={}, tallies={}))
             writes = [

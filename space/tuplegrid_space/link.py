@@ -103,6 +103,7 @@ class Link:
         """Each is called when subscriptions may have missed messages: on reconnecting, and on closing."""
         self._client = _Client()
         self._connected_at = -math.inf
+        self._clock_lead = time.time() - time.monotonic()
         self._inbox = self._client.new_inbox()
         self._tokens = itertools.count()
         self._awaited: dict[str, tuple[asyncio.Future[list[Msg]], list[Msg], Callable[[Msg], bool]]] = {}
@@ -170,6 +171,9 @@ class Link:
     @property
     def steady_for(self) -> float:
         """Seconds since the server was last out of reach. Others' silence before that proves nothing."""
+        # A machine that has slept was out of reach too. The monotonic clock stood still meanwhile.
+        if abs((lead := time.time() - time.monotonic()) - self._clock_lead) > 1:
+            self._clock_lead, self.troubled_at = lead, time.monotonic()
         return time.monotonic() - self.troubled_at
 
     def _bound_stalled_writes(self) -> None:

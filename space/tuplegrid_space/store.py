@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack, suppress
@@ -93,7 +92,7 @@ class Store:
         except BaseException:
             await self._services.aclose()
             raise
-        for service in (self.committer.run(), self._stay_current(outdated), self._notice_sleep(outdated)):
+        for service in (self.committer.run(), self._stay_current(outdated)):
             self._services.callback(asyncio.create_task(service).cancel)
 
     async def close(self) -> None:
@@ -130,21 +129,15 @@ class Store:
         return task
 
     async def _stay_current(self, outdated: asyncio.Event) -> None:
+        """Read the server's clock and the catalog every minute, and soon after a change or any trouble."""
         while True:
-            await wait_for(outdated, 60)
+            for _ in range(60):
+                if await wait_for(outdated, 1) or self.bucket.link.steady_for < 2:
+                    break
             outdated.clear()
             with suppress(Unavailable):
                 await self.bucket.info()
                 await self.refresh()
-
-    async def _notice_sleep(self, outdated: asyncio.Event) -> None:
-        """A machine that has slept is as one that was cut off: its clock is behind, and every holder looks dead."""
-        while True:
-            lead = time.time() - time.monotonic()
-            await asyncio.sleep(1)
-            if abs(time.time() - time.monotonic() - lead) > 1:
-                self.bucket.link.troubled_at = time.monotonic()
-                outdated.set()
 
     async def refresh(self) -> bool:
         """Read the catalog, and say whether it had changed."""

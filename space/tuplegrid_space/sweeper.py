@@ -69,4 +69,4 @@ class Sweeper:
         census = await self._store.census()
         for client, receipt in census.receipts.items():
             if receipt.alive_until < census.at - self._grace and f"r.{client}" != FOLDED:
-                await self._store.committer.fold(client)
+                await self._store.committer.fold(client, silent_since=census.at - self._grace)

@@ -150,13 +150,18 @@ async def refiled(store: Store, stored: Stored) -> list[Put]:
     return filing.refile(store.catalog, stored, await store.entries(stored), store.now())
 
 
-async def _timed_out(store: Store, stored: Stored) -> list[Put]:
+async def _timed_out(store: Store, stored: Stored) -> list[Put] | None:
     now = store.now()
-    if stored.pack.expired(now):
-        if stored.pack.anchors:
-            await cancel_job(store, stored.pack.anchors)
+    if not stored.pack.expired(now):
+        return [filing.retimed(stored, now)]
+    if not stored.pack.anchors:
         return []
-    return [filing.retimed(stored, now)]
+    # A replica that is behind can show a lease that has been renewed since. Only a commit proves otherwise.
+    await store.commit(Change([stored], [filing.whole(stored)]))
+    await cancel_job(store, stored.pack.anchors)
+    if anchor := await store.get(stored.key):
+        await store.commit(Change([anchor]))
+    return None
 
 
 async def struck(store: Store, stored: Stored) -> list[Put]:

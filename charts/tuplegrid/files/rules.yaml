@@ -4,7 +4,7 @@ groups:
     rules:
       - alert: TuplegridUnobserved
         expr: |
-          max by (namespace) (last_over_time(tuplegrid_up[1h]))
+          max by (namespace) (last_over_time(tuplegrid_up[1d]))
           unless max by (namespace) (tuplegrid_up) == 1
         for: 5m
         labels: {severity: critical}

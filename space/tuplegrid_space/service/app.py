@@ -46,7 +46,9 @@ def application(keeper: Keeper, token: str) -> web.Application:
         spaces = list(keeper.spaces.values()) if keeper.connected else []
         answers = await asyncio.gather(*(observe(space.store) for space in spaces), return_exceptions=True)
         seen = [answer for answer in answers if isinstance(answer, SpaceStatus)]
-        body = Metrics(seen, complete=keeper.connected and len(seen) == len(spaces)).render()
+        body = Metrics(
+            seen, complete=keeper.connected and keeper.has_all and len(seen) == len(spaces)
+        ).render()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def description(_: web.Request) -> web.Response:

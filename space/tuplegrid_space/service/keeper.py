@@ -26,6 +26,8 @@ class Keeper:
     def __init__(self, url: str | None, only: str | None = None) -> None:
         """With `only`, other spaces on the server are left alone."""
         self.spaces: dict[str, AsyncSpace] = {}
+        self.has_all = False
+        """The last look found which spaces there are, and could open each."""
         self._url = url
         self._only = only
         self._link: Link | None = None
@@ -44,6 +46,7 @@ class Keeper:
                     await self.discover()
                     complaint = ""
                 except Unavailable as error:
+                    self.has_all = False
                     if complaint != (complaint := str(error)):
                         log.warning("%s", complaint)
                 await asyncio.sleep(2)
@@ -62,6 +65,7 @@ class Keeper:
         for name in names:
             with suppress(TuplegridError):  # one bad space must not hide the others
                 await self.space(name, create=False)
+        self.has_all = self.spaces.keys() >= set(names)
 
     async def space(self, name: str, *, create: bool) -> AsyncSpace:
         if self._only not in (None, name):

@@ -69,6 +69,9 @@ class Shelf:
         while records := await self.store.bucket.page(str(self.pattern), cursor):
             latest.update([(record.key, await self.store.unpack(record)) for record in records])
             cursor = records[-1].seq
+        if self.store.bucket.link.clustered:  # a replica that is behind shows keys whose markers are gone
+            for key in latest.keys() - await self.store.bucket.some_keys(str(self.pattern)):
+                latest[key] = await self.store.get(Key.parse(key))
         return [stored for stored in latest.values() if stored]
 
     async def remove(self, packs: list[Stored]) -> None:
