@@ -11,6 +11,7 @@ from concurrent.futures import (
     as_completed,
     wait,
 )
+from functools import partial
 
 import pytest
 
@@ -188,3 +189,22 @@ def test_two_masters_of_the_primes_example_answer_and_leave_the_space_empty(shel
     assert (composite.split()[-1], prime.split()[-1]) == ("1009", "prime")
     with Space.connect("primes", url) as space:
         until(lambda: leftovers(space) == [])
+
+
+def test_each_call_has_its_own_copy_of_a_methods_object_and_of_a_closure(compute):
+    class Tally:
+        total = 0
+
+        def add(self, amount):
+            self.total += amount
+            return self.total
+
+    def grow():
+        seen.append(None)
+        return len(seen)
+
+    tally, seen = Tally(), []
+    with GridExecutor(compute) as pool:
+        for call, first in [(partial(Tally.add, tally, 1), 1), (grow, 1), (partial(tally.add, 2), 2)]:
+            assert [pool.submit(call).result() for _ in range(6)] == [first] * 6
+        assert list(pool.map(tally.add, [3] * 6)) == [3] * 6

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from functools import partial
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 from tuplegrid_space.compute.master import Master, result_of
@@ -22,6 +24,18 @@ P = ParamSpec("P")
 _CHUNKS = 512
 """`map` makes about this many tasks: enough to even out skew, few enough to cost nothing."""
 _CALLS_A_COMMIT, _BYTES_A_COMMIT = 2000, 4 * 2**20
+
+
+def _has_state(function: object) -> bool:
+    """Besides its globals."""
+    match function:
+        case partial():
+            return any(map(_has_state, (function.func, *function.args, *function.keywords.values())))
+        case FunctionType():
+            return bool(function.__closure__)
+        case BuiltinFunctionType():
+            return not isinstance(function.__self__, ModuleType)
+    return True
 
 
 class _GridFuture(Future[T]):
@@ -60,15 +74,17 @@ class GridExecutor(Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         id = next(self._ids)
         future: _GridFuture[T] = _GridFuture(partial(self._withdraw, id))
+        # A worker keeps a function from one call to the next, but unpickles each call's arguments anew.
+        function, given = (operator.call, (fn, *args)) if _has_state(fn) else (fn, args)
         try:
-            arguments = ship((args, kwargs))
+            arguments = ship((given, kwargs))
         except Exception as error:
             future.set_exception(error)
             return future
         with self._changed:
             if self._broken or self._closing:
                 raise self._broken or RuntimeError("cannot schedule new futures after shutdown")
-            self._futures[id], self._unsent[id] = future, (fn, arguments)
+            self._futures[id], self._unsent[id] = future, (function, arguments)
             self._changed.notify_all()
         return future
 
