@@ -1,5 +1,6 @@
 """Every form of handler, and every field of a stage."""
 
+import itertools
 import re
 import signal
 from itertools import islice, pairwise
@@ -232,6 +233,20 @@ def test_a_job_can_be_found_by_id_read_in_parts_and_cancelled(grid):
     assert list(doomed.results()) == []
     assert sorted_numbers(grid.results(numbers(2))) == [0, 1]
     until(lambda: leftovers(grid.space) == [])
+
+
+async def test_a_job_that_is_looked_up_anew_for_each_page_gives_each_result_once(grid):
+    grid.run({"handler": "same"})
+    id, pages = grid.submit(numbers(40)).id, []
+    for _ in range(10):
+        pages += itertools.islice(grid.space.job(id).results(timeout=60), 2)
+    until(lambda: len(grid.space.job(id).peek()) == 20)
+    async with AsyncSpace.connect(grid.space.name, grid.url) as space:
+        for _ in range(20):
+            async for result in space.job(id).results(timeout=60):
+                pages.append(result)
+                break
+    assert sorted_numbers(pages) == list(range(40))
 
 
 async def test_many_async_jobs_each_get_only_their_own_results(grid):

@@ -33,14 +33,13 @@ _LOOKS_A_SECOND = 200
 
 class AsyncJob:
     def __init__(self, store: Store, id: str) -> None:
-        if not re.fullmatch(r"[0-9a-f]{20}", id):
+        if not (isinstance(id, str) and re.fullmatch(r"[0-9a-f]{20}", id)):
             raise Invalid(f"{id!r} is not a job's id")
         self.id = id
         self._store = store
         self._work = Trail(store, Key(Phase.WORK, job=id))
         self._result_cursor = 0
         self._batch: list[Stored] = []
-        self._settling: asyncio.Task[None] | None = None
         self._unread: deque[tuple[str, msgspec.Raw]] = deque()
 
     def __repr__(self) -> str:
@@ -131,18 +130,25 @@ class AsyncJob:
         if any(upkeep.is_misfiled(self._store, stored.key) for stored in packs):
             await self._store.refresh()
         results = []
-        for stored in await self._store.current(packs):
+        for stored in await self._unread_among(packs):
             if upkeep.is_misfiled(self._store, stored.key):
                 await upkeep.rewrite_one(self._store, stored, upkeep.refiled)
             else:
                 results.append(stored)
         return results
 
+    async def _unread_among(self, packs: list[Stored]) -> list[Stored]:
+        await self._settled()  # a reader that has just stopped may be another object
+        return await self._store.current(packs)
+
+    async def _settled(self) -> None:
+        if removal := self._store.removing_results.get(self.id):
+            await asyncio.shield(removal)
+
     async def fetch(self, timeout: Duration | None) -> bool:
         """Remove the results that have been read, and load more. False when there are none."""
         self.settle_soon()
-        if self._settling:
-            await asyncio.shield(self._settling)
+        await self._settled()
         batch = await self.next_batch(timeout)
         try:
             self._unread = deque([(s.kind, entry) for s in batch for entry in await self._store.entries(s)])
@@ -175,7 +181,7 @@ class AsyncJob:
             read -= stored.size
         self._batch, self._unread = [], deque()
         if changes:
-            self._settling = self._store.in_background(self._settle(changes))
+            self._store.removing_results[self.id] = self._store.in_background(self._settle(changes))
 
     async def _settle(self, changes: list[Change]) -> None:
         """Each by itself, since another client may have taken some meanwhile."""
@@ -203,7 +209,7 @@ class AsyncJob:
         store, seen = self._store, Seen()
         results: list[Any] = []
         async for packs in store.scan(Key(Phase.REST, State.READY, job=self.id)):
-            for stored in await store.current(packs):
+            for stored in await self._unread_among(packs):
                 entries, wanted = await store.entries(stored), class_for(stored.kind, cls)
                 results += [decode(entries[i], wanted) for i in seen.add(stored, range(stored.size))]
         return results

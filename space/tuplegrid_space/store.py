@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack, suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -56,6 +57,8 @@ class Store:
         self.swept: tuple[str, ...] = ()
         """Key prefixes whose markers this client erases in bulk, and so not one by one."""
         self.awaited_jobs = 0
+        self.removing_results: WeakValueDictionary[str, asyncio.Task[None]] = WeakValueDictionary()
+        """By job."""
         self.endings: set[Callable[[], Awaitable[None]]] = set()
         """Each removes something that is of use only to this client, and is called if that closes first."""
         self.capacity = Capacity(self.bucket)
