@@ -118,6 +118,9 @@ def test_told_to_skip_it_goes_on_and_a_member_that_comes_too_late_is_reported(gr
     assert grid.space.job(job.id).wait(60)
     (letter,) = job.dead_letters()
     assert (letter.entry["n"], "after that had fired" in letter.error) == (2, True)
+    with pytest.raises(Invalid, match="will not fire again"):
+        grid.space.dead.retry()
+    assert list(job.dead_letters()) == [letter]
 
 
 def test_an_entry_that_reaches_it_in_no_job_is_reported(grid):

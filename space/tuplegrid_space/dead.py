@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any
 
 import msgspec
@@ -11,8 +11,9 @@ import msgspec
 from tuplegrid_space import members, upkeep
 from tuplegrid_space.change import Change
 from tuplegrid_space.entry import fields_of
+from tuplegrid_space.errors import Invalid
 from tuplegrid_space.keys import NONE, Key, Phase, State
-from tuplegrid_space.pack import Failure, Stored
+from tuplegrid_space.pack import Failure, Put, Stored
 from tuplegrid_space.store import Store
 
 
@@ -82,24 +83,43 @@ class DeadLetters:
         self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] = ()
     ) -> int:
         """Put them back in their queues with all their attempts, and return how many there were."""
-        return await self._resolve(self._pages(stage, job, ids), retry=True)
+        store, too_late = self._store, 0
+
+        async def refiled(store: Store, stored: Stored) -> list[Put] | None:
+            nonlocal too_late
+            puts = await upkeep.refiled(store, stored)
+            for key in (put.key for put in puts if put.key.state == State.MEMBER):
+                if not await members.has_barrier(store, store.catalog.queues[key.lane].gathers, key.job):
+                    too_late += 1
+                    return None
+            return puts
+
+        async def put_back(stored: Stored) -> bool:
+            renewed = stored._replace(pack=stored.pack.but(attempts=0, failure=None, written=store.now()))
+            return await upkeep.rewrite_one(store, renewed, refiled)
+
+        count = await _count(self._pages(stage, job, ids), put_back)
+        if too_late:
+            raise Invalid(
+                f"{too_late:,} dead letter(s) stay, because their gather stage will not fire again for their job;"
+                f" drop them, and submit their input anew. {count:,} other(s) were put back"
+            )
+        return count
 
     async def drop(
         self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] = ()
     ) -> int:
-        return await self._resolve(self._pages(stage, job, ids), retry=False)
+        return await _count(self._pages(stage, job, ids), self._drop)
 
-    async def _resolve(self, pages: AsyncIterator[Any], retry: bool) -> int:
-        async def resolve(stored: Stored) -> bool:
-            store = self._store
-            if retry:
-                renewed = stored._replace(pack=stored.pack.but(attempts=0, failure=None, written=store.now()))
-                return await upkeep.rewrite_one(store, renewed, upkeep.refiled)
-            if not members.is_barrier(stored.key):
-                return await store.commit_if_current(Change([stored]))
-            spent = members.moved(stored, State.SPENT, through=store.bucket.seen)
-            dropped = await store.commit_if_current(Change([stored], [spent]))
-            await upkeep.rewrite(store, spent.key, upkeep.without_members)
-            return dropped
+    async def _drop(self, stored: Stored) -> bool:
+        store = self._store
+        if not members.is_barrier(stored.key):
+            return await store.commit_if_current(Change([stored]))
+        spent = members.moved(stored, State.SPENT, through=store.bucket.seen)
+        dropped = await store.commit_if_current(Change([stored], [spent]))
+        await upkeep.rewrite(store, spent.key, upkeep.without_members)
+        return dropped
 
-        return sum([sum(await asyncio.gather(*map(resolve, packs))) async for packs in pages])
+
+async def _count(pages: AsyncIterator[list[Stored]], act: Callable[[Stored], Awaitable[bool]]) -> int:
+    return sum([sum(await asyncio.gather(*map(act, packs))) async for packs in pages])
