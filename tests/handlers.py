@@ -194,6 +194,20 @@ async def total_async(items: AsyncIterator[Item], context: Context):
     return {"key": context.key, "count": len(numbers), "n": sum(numbers)}
 
 
+class Sale(Entry):
+    customer: int
+    region: str = "north"
+
+
+def count_sales(sale: Sale, context: Context):
+    context.state["count"] = context.state.get("count", 0) + 1
+    return {"key": context.key, "count": context.state["count"], "region": sale.region}
+
+
+def sales_total(sales: Iterator[Sale], context: Context):
+    return {"key": context.key, "count": len(list(sales))}
+
+
 def running_count(entry, context: Context):
     context.state["count"] = context.state.get("count", 0) + 1
     if entry.get("numbered"):

@@ -48,6 +48,20 @@ def test_a_line_on_stdin_is_processed_before_the_next_comes(shell):
     assert run.wait() == 0
 
 
+def test_a_key_is_the_value_that_the_handler_sees_however_a_cell_spells_it(shell):
+    (shell.folder / "in.csv").write_text("Customer,Region\n7,north\n7 ,\n007,north\n")
+    shell.input([{"customer": 7}])
+    shell.pipeline({"handler": "count_sales", "stateBy": "customer", "take": {"kind": "Sale"}})
+    shell("run pipeline.yaml --input in.csv --output out.jsonl")
+    assert shell.output() == [{"key": 7, "count": count, "region": "north"} for count in (1, 2, 3)]
+    shell("run pipeline.yaml --input in.jsonl --output out.jsonl")
+    assert shell.output() == [{"key": 7, "count": 4, "region": "north"}]
+    shell.pipeline({"handler": "sales_total", "gather": {"by": "region"}})
+    shell("run pipeline.yaml --input in.csv --output out.jsonl")
+    assert shell.output() == [{"key": "north", "count": 3}]
+    assert "given 2 times" in shell("run pipeline.yaml --input in.csv --input=in.jsonl", status=2).stderr
+
+
 def test_csv_cells_are_text_unless_the_class_says_otherwise(shell):
     (shell.folder / "in.csv").write_bytes("\ufeffN;Code;Price\r\n1;007;2.5\r\n\r\n2;é;\r\n".encode())
     shell.pipeline({"handler": "same"})

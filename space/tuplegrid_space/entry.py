@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transf
 import msgspec
 
 from tuplegrid_space import limits
+from tuplegrid_space.cells import column_key, match_cells
 from tuplegrid_space.errors import Invalid, Misfit
 
 if TYPE_CHECKING:
@@ -186,45 +187,9 @@ def decode(data: msgspec.Raw, cls: type[T], *, text: bool = False) -> T:
     """Build an entry. With `text`, its fields are CSV cells, which take the types that the class declares."""
     try:
         if text and issubclass(cls, Entry):
-            return msgspec.convert(_match_cells(fields_of(data), cls), cls, strict=False)
+            return msgspec.convert(match_cells(fields_of(data), cls), cls, strict=False)
         return _decoder(cls)(data)  # type: ignore[arg-type,no-any-return]
     except msgspec.ValidationError as error:
         numeric = text and str(error).startswith(("Expected `int", "Expected `float"))
         fix = "; a number is written like 1234.5, with no unit, comma or space" if numeric else ""
         raise Misfit(f"the entry does not fit {cls.__name__}: {error}{fix}") from None
-
-
-def column_key(name: str) -> str:
-    """What stays of a column's name whichever way people spell it: 'Zip Code' is zip_code."""
-    return "".join(filter(str.isalnum, name.casefold()))
-
-
-def spelling_in(fields: Fields, name: str) -> str:
-    """The name under which an entry has that field: a table's column may be spelt another way."""
-    if name in fields:
-        return name
-    return next((each for each in fields if column_key(each) == column_key(name)), name)
-
-
-def key_in(fields: Fields, name: str) -> Any:
-    if (spelt := spelling_in(fields, name)) not in fields:
-        raise Misfit(f"an entry has no field {name!r} to go by; it has: {', '.join(fields) or 'none'}")
-    return fields[spelt]
-
-
-def _match_cells(cells: Mapping[str, Any], cls: type[Entry]) -> Fields:
-    columns = {column_key(name): name for name in cells}
-    fields = {}
-    for field in msgspec.structs.fields(cls):
-        column = (
-            field.encode_name if field.encode_name in cells else columns.get(column_key(field.encode_name))
-        )
-        if column is None:
-            continue
-        cell = cells[column]
-        if isinstance(cell, str) and field.type not in (str, str | None):
-            cell = cell.strip() or None
-            if cell is None and not field.required:
-                continue
-        fields[field.encode_name] = cell
-    return fields

@@ -11,9 +11,10 @@ from typing import Any
 import msgspec
 
 from tuplegrid_space.catalog import BARRIER, Queue
+from tuplegrid_space.cells import column_key, number_or_truth
 from tuplegrid_space.change import Change
 from tuplegrid_space.durations import Duration, deadline_of
-from tuplegrid_space.entry import Entry, Fields, Schema, column_key, encode, fields_of
+from tuplegrid_space.entry import Entry, Fields, Schema, encode, fields_of
 from tuplegrid_space.errors import Full, Invalid
 from tuplegrid_space.filing import Drafts
 from tuplegrid_space.gate import Gate
@@ -63,7 +64,7 @@ class Inlet:
         for column, cell in cells.items():
             field = tested.get(column_key(column))
             if field and b'"' not in canonical(list(self.queue.where[field].values())):
-                cell = _number_or_truth(cell)
+                cell = number_or_truth(cell)
             typed[field or column] = cell
         return typed
 
@@ -87,13 +88,6 @@ class Inlet:
             )
             for schema, run in groupby(inputs, lambda each: each[0])
         ]
-
-
-def _number_or_truth(cell: str) -> Any:
-    try:
-        return msgspec.json.decode(cell.lower() or "null", type=int | float | bool | None)
-    except msgspec.DecodeError:
-        return cell
 
 
 class Feeder:

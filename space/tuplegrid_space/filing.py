@@ -12,8 +12,9 @@ import msgspec
 
 from tuplegrid_space import limits
 from tuplegrid_space.catalog import BARRIER, Catalog, Layout
+from tuplegrid_space.cells import number_or_truth, spelling_in
 from tuplegrid_space.durations import Duration, seconds
-from tuplegrid_space.entry import Entry, Fields, Schema, check_kind, decode, encode, fields_of, spelling_in
+from tuplegrid_space.entry import Entry, Fields, Schema, check_kind, decode, encode, fields_of
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.keys import NONE, Key, Phase, State, digest, name_token, new_id, value_token
 from tuplegrid_space.pack import Failure, Pack, Put, Stored
@@ -121,11 +122,10 @@ def place(layout: Layout, fields: Fields) -> tuple[str, str, tuple[str, ...]]:
     takers = [queue for queue in layout.queues if not queue.where or matches(queue.where, fields)]
     for queue in takers:
         if queue.order_by:  # a competing stage would break the order, so this one gets it alone
-            return (
-                queue.id,
-                digest([queue.id, fields.get(spelling_in(fields, queue.order_by))], size=10),
-                indexed,
-            )
+            key = fields.get(spelling_in(fields, queue.order_by))
+            # Cells that a class may read as one number are one group. A wider group keeps every order.
+            key = number_or_truth(key.strip()) if isinstance(key, str) else key
+            return queue.id, digest([queue.id, key], size=10), indexed
         if queue.gathers:
             return queue.id, NONE, indexed
     return "-".join([queue.id for queue in takers]) or NONE, NONE, indexed

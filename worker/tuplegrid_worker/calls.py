@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tuplegrid_space import limits
-from tuplegrid_space.entry import Schema, class_for, decode, encode_exactly, fields_of, key_in
+from tuplegrid_space.cells import column_of
+from tuplegrid_space.entry import Schema, class_for, decode, encode_exactly, fields_of
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.keys import NONE, new_id
 from tuplegrid_space.pack import Pack
@@ -39,6 +40,7 @@ class Caller:
         kinds, take = frozenset(setup.assignment.queue.kinds), self.stage.take
         self.looping_kinds = kinds if take and (take.kind or kinds & self.outlet.kinds) else frozenset()
         """Those that the stage both takes and may write."""
+        self.state_by = column_of(handler.entry_class, self.stage.state_by) if self.stage.state_by else None
         self._setup = setup
         self._url = url
 
@@ -63,8 +65,9 @@ class Caller:
             job=None if task.job == NONE else task.job,
             open_space=self._transaction,
         )
-        if self.stage.state_by:
-            context.key = key_in(fields_of(items[0][1].entries[0]), self.stage.state_by)
+        if self.state_by:
+            pack = items[0][1]
+            context.key = self.state_by.key_in(fields_of(pack.entries[0]), text=pack.text)
             context.state = task.states[ids[0]]
         return context
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
+from tuplegrid_space.cells import Column
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.pack import Pack
 from tuplegrid_worker.protocol import HELLO, Detail, Fate, Line, Setup, States, Task, decode_lines, frame
@@ -161,6 +162,8 @@ class Runner:
 class Crew:
     def __init__(self, setup: Callable[[], Setup], slots: int, launch: Launch, changed: Callable[[], object]):
         self.runners: list[Runner] = []
+        self.state_by: Column | None = None
+        """As the handler's class reads it, which only a runner can tell."""
         self._new_runner: Callable[[], Runner] = lambda: Runner(setup(), launch, changed)
         self._wanted_slots = slots
         self._runners_needed = 1
@@ -173,6 +176,7 @@ class Crew:
                 raise Invalid(runner.hello.error)
             if runner.hello:
                 self._runners_needed = self._wanted_slots // runner.hello.slots
+                self.state_by = runner.hello.state_by
         self.runners = [runner for runner in self.runners if runner.alive]
         self.runners += [self._new_runner() for _ in range(self._runners_needed - len(self.runners))]
 

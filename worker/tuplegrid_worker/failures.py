@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuplegrid_space import processors
-from tuplegrid_space.entry import column_key
+from tuplegrid_space.cells import column_key
 from tuplegrid_space.errors import Misfit, TooLarge
 from tuplegrid_worker.context import Reject, Retry
 from tuplegrid_worker.protocol import Detail, Fate

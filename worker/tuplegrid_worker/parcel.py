@@ -109,7 +109,7 @@ class Parcel:
             loaded = [
                 (s.kind, s.pack.but(entries=await bench.store.entries(s), failure=None)) for s in self.packs
             ]
-            states = await self._states.load([pack for _, pack in loaded])
+            states = await self._states.load([pack for _, pack in loaded], bench.crew.state_by)
             seconds = (
                 max(min(_OVERRUN_SECONDS, bench.timeout), 0.05) + bool(first.pack.blob) * _TRANSFER_SECONDS
             )

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from tuplegrid_space.cells import Column
 from tuplegrid_space.entry import Schema
 from tuplegrid_space.pack import Pack
 from tuplegrid_worker.plan import Assignment
@@ -68,6 +69,7 @@ class Detail(msgspec.Struct, omit_defaults=True):
     tallies: dict[str, float] = {}
     slots: int = 0
     is_async: bool = False
+    state_by: Column | None = None
 
 
 class Line(msgspec.Struct, array_like=True, gc=False):

@@ -87,7 +87,7 @@ class Runner:
         self._timeout = to_seconds(stage.timeout) if stage.timeout else None
         # A thread cannot be stopped, so a sync handler with a timeout gets a process for each slot.
         slots = 1 if stage.timeout and not handler.is_async else stage.concurrency
-        hello = Detail(slots=slots, is_async=handler.is_async)
+        hello = Detail(slots=slots, is_async=handler.is_async, state_by=self._caller.state_by)
         if handler.is_async:
             import uvloop
 

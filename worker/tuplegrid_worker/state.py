@@ -6,12 +6,15 @@ Only the entry whose turn it is touches its key's item, so the commit's check on
 from __future__ import annotations
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from tuplegrid_space.cells import Column
 from tuplegrid_space.change import Change
-from tuplegrid_space.entry import fields_of, spelling_in
+from tuplegrid_space.entry import fields_of
+from tuplegrid_space.errors import Misfit
 from tuplegrid_space.keys import digest
 from tuplegrid_space.pack import Pack, Stored
 from tuplegrid_space.store import Store
@@ -27,13 +30,15 @@ class StatesInHand:
         self._assignment = assignment
         self._slots: dict[str, tuple[Any, Slot]] = {}
 
-    async def load(self, packs: list[Pack]) -> States:
+    async def load(self, packs: list[Pack], by: Column | None) -> States:
         """In an ordered queue, each pack is one entry."""
-        if not (field := self._assignment.stage.state_by):
+        if not by:
             return {}
         shelf = Shelf(self._store, KIND, self._assignment.id)
-        entries = {pack.entry_id(0): fields_of(pack.entries[0]) for pack in packs}
-        keys = {id: fields.get(spelling_in(fields, field)) for id, fields in entries.items()}
+        keys = {}
+        for pack in packs:
+            with suppress(Misfit):  # its runner will say so
+                keys[pack.entry_id(0)] = by.key_in(fields_of(pack.entries[0]), text=pack.text)
         slots = await asyncio.gather(*(shelf.get(digest(key)) for key in keys.values()))
         self._slots = dict(zip(keys, zip(keys.values(), slots, strict=True), strict=True))
         return {id: _state_in(slot) for id, (_, slot) in self._slots.items()}

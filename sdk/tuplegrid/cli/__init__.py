@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import signal
 import sys
+from collections import Counter
 from importlib.metadata import version
 from typing import Annotated
 
@@ -41,6 +42,14 @@ def _root(
     """
 
 
+def _refuse_repeats(arguments: list[str]) -> None:
+    """The last would win, and so a second --input would silently drop the first."""
+    options = Counter(each.partition("=")[0] for each in arguments if each.startswith("--"))
+    for option, times in options.items():
+        if times > 1:
+            raise Invalid(f"{option} is given {times} times; give it once")
+
+
 def main() -> None:
     log = logging.getLogger("tuplegrid")
     log.addHandler(LogHandler())
@@ -48,6 +57,7 @@ def main() -> None:
     log.propagate = False
     try:
         hide_credentials()
+        _refuse_repeats(sys.argv[1:])
         app(prog_name="tuplegrid")
     except TuplegridError as error:
         say(f"error: {error}")
