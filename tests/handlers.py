@@ -197,6 +197,8 @@ async def total_async(items: AsyncIterator[Item], context: Context):
 class Sale(Entry):
     customer: int
     region: str = "north"
+    member: bool = False
+    folder: Path = Path("/sales")
 
 
 def count_sales(sale: Sale, context: Context):
@@ -206,6 +208,11 @@ def count_sales(sale: Sale, context: Context):
 
 def sales_total(sales: Iterator[Sale], context: Context):
     return {"key": context.key, "count": len(list(sales))}
+
+
+def note_aside(entry, context: Context):
+    context.space.write(entry, kind="Aside")
+    return entry
 
 
 def running_count(entry, context: Context):

@@ -218,3 +218,9 @@ GATHER = {"handler": "total", "gather": {}}
 def test_a_flow_that_cannot_work_is_refused_with_its_cause(stages, message):
     with pytest.raises(Invalid, match=message):
         to_pipeline(document(stages))
+
+
+def test_a_sync_link_of_an_async_chain_cannot_lose_its_writes_in_silence(grid):
+    grid.run({"chain": ["handlers:same_async", "handlers:with_params", "handlers:note_aside"]})
+    (letter,) = grid.failures(numbers(1))
+    assert "must be async too" in letter.error

@@ -203,8 +203,17 @@ def test_each_call_has_its_own_copy_of_a_methods_object_and_of_a_closure(compute
         seen.append(None)
         return len(seen)
 
+    def extend(kept=[]):  # noqa: B006
+        kept.append(None)
+        return len(kept)
+
     tally, seen = Tally(), []
     with GridExecutor(compute) as pool:
-        for call, first in [(partial(Tally.add, tally, 1), 1), (grow, 1), (partial(tally.add, 2), 2)]:
+        for call, first in [
+            (partial(Tally.add, tally, 1), 1),
+            (grow, 1),
+            (extend, 1),
+            (partial(tally.add, 2), 2),
+        ]:
             assert [pool.submit(call).result() for _ in range(6)] == [first] * 6
         assert list(pool.map(tally.add, [3] * 6)) == [3] * 6

@@ -49,7 +49,7 @@ def test_a_line_on_stdin_is_processed_before_the_next_comes(shell):
 
 
 def test_a_key_is_the_value_that_the_handler_sees_however_a_cell_spells_it(shell):
-    (shell.folder / "in.csv").write_text("Customer,Region\n7,north\n7 ,\n007,north\n")
+    (shell.folder / "in.csv").write_text("Customer,Region,Member\n7,north,0\n7 ,,FALSE\n007,north,\n")
     shell.input([{"customer": 7}])
     shell.pipeline({"handler": "count_sales", "stateBy": "customer", "take": {"kind": "Sale"}})
     shell("run pipeline.yaml --input in.csv --output out.jsonl")
@@ -59,6 +59,13 @@ def test_a_key_is_the_value_that_the_handler_sees_however_a_cell_spells_it(shell
     shell.pipeline({"handler": "sales_total", "gather": {"by": "region"}})
     shell("run pipeline.yaml --input in.csv --output out.jsonl")
     assert shell.output() == [{"key": "north", "count": 3}]
+    shell.pipeline({"handler": "sales_total", "gather": {"by": "member"}})
+    shell("run pipeline.yaml --input in.csv --output out.jsonl")
+    assert shell.output() == [{"key": False, "count": 3}]
+    shell.pipeline({"handler": "count_sales", "stateBy": "region"})
+    shell("run pipeline.yaml --input in.csv --output out.jsonl", status=1)
+    assert "cannot go by a default" in shell("dead list").stdout
+    assert "tested with != twice" in shell("take Sale n!=1 n!=2", status=2).stderr
     assert "given 2 times" in shell("run pipeline.yaml --input in.csv --input=in.jsonl", status=2).stderr
 
 

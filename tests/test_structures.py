@@ -168,6 +168,14 @@ def test_a_query_sees_what_exists_and_what_arrives_once_and_takes_nothing(space,
     assert len(list(space.query(Doc, timeout=0))) == space.count(Doc) == 1301
 
 
+async def test_a_query_whose_wait_was_cancelled_does_not_seem_to_have_run_out(url, space):
+    async with AsyncSpace.connect(space.name, url) as other, await other.query(Doc) as query:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(query), 0.01)
+        with pytest.raises(Invalid, match="was cancelled"):
+            await anext(query)
+
+
 def test_a_query_that_has_ended_listens_no_more_and_closing_one_ends_it(space):
     listening = store_of(space).bucket.link.on_gap
     before = len(listening)

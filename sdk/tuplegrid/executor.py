@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 from tuplegrid_space.compute.master import Master, result_of
 from tuplegrid_space.compute.shipping import ship
 from tuplegrid_space.entry import Fields
+from tuplegrid_space.errors import Invalid
 from tuplegrid_space.sync import Space
 from tuplegrid_space.tasks import when_there_is_room
 from tuplegrid_worker.execute import call_each
@@ -29,10 +30,13 @@ _CALLS_A_COMMIT, _BYTES_A_COMMIT = 2000, 4 * 2**20
 def _has_state(function: object) -> bool:
     """Besides its globals."""
     match function:
+        case None | str() | bytes() | int() | float():
+            return False
         case partial():
             return any(map(_has_state, (function.func, *function.args, *function.keywords.values())))
         case FunctionType():
-            return bool(function.__closure__)
+            defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+            return bool(function.__closure__) or any(map(_has_state, defaults))
         case BuiltinFunctionType():
             return not isinstance(function.__self__, ModuleType)
     return True
@@ -95,6 +99,8 @@ class GridExecutor(Executor):
         timeout: float | None = None,
         chunksize: int | None = None,
     ) -> Iterator[T]:
+        if chunksize is not None and chunksize < 1:
+            raise Invalid(f"chunksize must be 1 or more, not {chunksize}")
         calls = list(zip(*iterables, strict=False))
         size = chunksize or max(1, len(calls) // _CHUNKS)
         chunks = (calls[start : start + size] for start in range(0, len(calls), size))

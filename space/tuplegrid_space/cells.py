@@ -8,9 +8,11 @@ from functools import cache
 from typing import Any, Literal
 
 import msgspec
-from msgspec import UNSET, inspect
+from msgspec import NODEFAULT, UNSET, inspect
 
 from tuplegrid_space.errors import Misfit
+
+Form = Literal["text", "number", "truth", "other"]
 
 _padding = re.compile(r"^(?:\+|(-))?0*(?=\d)")
 _decode_scalar = msgspec.json.Decoder(int | float | bool | None).decode
@@ -40,9 +42,10 @@ class Column(msgspec.Struct):
     """How a class reads one field from a cell. It is plain data, so that a process without the class can too."""
 
     name: str
-    form: Literal["text", "number", "other"] = "text"
+    form: Form = "text"
     has_default: bool = False
     default: Any = None
+    """As JSON, and only from `column_of`."""
 
     def read(self, cell: Any) -> Any:
         """UNSET where the default applies."""
@@ -50,12 +53,13 @@ class Column(msgspec.Struct):
             return cell
         if self.has_default and not cell.strip():
             return UNSET
-        if self.form == "number":
-            return number_or_truth(cell)
+        if self.form in ("number", "truth"):
+            value = number_or_truth(cell)
+            return bool(value) if self.form == "truth" and value in (0, 1) else value
         return cell if self.form == "text" else cell.strip() or None
 
     def key_in(self, fields: Mapping[str, Any], *, text: bool) -> Any:
-        """The value that a handler will see in this field."""
+        """The value that a handler will see in this field, as JSON."""
         if (spelt := spelling_in(fields, self.name)) not in fields:
             raise Misfit(
                 f"an entry has no field {self.name!r} to go by; it has: {', '.join(fields) or 'none'}"
@@ -65,21 +69,12 @@ class Column(msgspec.Struct):
 
 
 @cache
-def _columns(cls: type) -> list[Column]:
-    if not isinstance(info := inspect.type_info(cls), inspect.StructType):
-        return []
-    return [
-        Column(
-            field.encode_name,
-            _form_of(field.type),
-            not field.required,
-            None if field.default in (msgspec.NODEFAULT, UNSET) else msgspec.to_builtins(field.default),
-        )
-        for field in info.fields
-    ]
+def _fields(cls: type) -> dict[str, tuple[inspect.Field, Column]]:
+    fields = info.fields if isinstance(info := inspect.type_info(cls), inspect.StructType) else ()
+    return {f.encode_name: (f, Column(f.encode_name, _form_of(f.type), not f.required)) for f in fields}
 
 
-def _form_of(declared: inspect.Type) -> Literal["text", "number", "other"]:
+def _form_of(declared: inspect.Type) -> Form:
     match declared:
         case inspect.Metadata():
             return _form_of(declared.type)
@@ -88,20 +83,31 @@ def _form_of(declared: inspect.Type) -> Literal["text", "number", "other"]:
             return forms.pop() if len(forms) == 1 else "other"
         case inspect.StrType():
             return "text"
-        case inspect.IntType() | inspect.FloatType() | inspect.BoolType():
+        case inspect.BoolType():
+            return "truth"
+        case inspect.IntType() | inspect.FloatType():
+            return "number"
+        case inspect.LiteralType() if all(isinstance(value, int) for value in declared.values):
+            return "number"
+        case inspect.EnumType() if all(isinstance(member.value, int) for member in declared.cls):
             return "number"
     return "other"
 
 
 def column_of(cls: type, name: str) -> Column:
-    by_name = {column.name: column for column in _columns(cls)}
-    return by_name.get(spelling_in(by_name, name)) or Column(name)
+    if (name := spelling_in(fields := _fields(cls), name)) not in fields:
+        return Column(name)
+    field, column = fields[name]
+    default = field.default if field.default_factory is NODEFAULT else field.default_factory()
+    if default is NODEFAULT or default is UNSET:
+        return column
+    return msgspec.structs.replace(column, default=msgspec.to_builtins(default, enc_hook=str))
 
 
 def match_cells(cells: Mapping[str, Any], cls: type) -> dict[str, Any]:
     spellings = {column_key(name): name for name in cells}
     fields = {}
-    for column in _columns(cls):
+    for _, column in _fields(cls).values():
         name = column.name if column.name in cells else spellings.get(column_key(column.name))
         if name is not None and (value := column.read(cells[name])) is not UNSET:
             fields[column.name] = value

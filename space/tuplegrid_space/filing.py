@@ -125,6 +125,7 @@ def place(layout: Layout, fields: Fields) -> tuple[str, str, tuple[str, ...]]:
             key = fields.get(spelling_in(fields, queue.order_by))
             # Cells that a class may read as one number are one group. A wider group keeps every order.
             key = number_or_truth(key.strip()) if isinstance(key, str) else key
+            key = int(key) if isinstance(key, bool) else key
             return queue.id, digest([queue.id, key], size=10), indexed
         if queue.gathers:
             return queue.id, NONE, indexed

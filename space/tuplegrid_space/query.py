@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -39,12 +40,21 @@ class AsyncQuery:
 
         self.close = listener.close
         self._outputs = pipe_async(chain, matches())
+        self._cancelled = False
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
-        return await anext(self._outputs)
+        if self._cancelled:  # or else it would seem to have run out
+            raise Invalid(
+                "a wait for this query was cancelled, which ends it; cancel waits on `notify` instead"
+            )
+        try:
+            return await anext(self._outputs)
+        except asyncio.CancelledError:
+            self._cancelled = True
+            raise
 
     async def __aenter__(self) -> Self:
         return self

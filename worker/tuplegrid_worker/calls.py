@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tuplegrid_space import limits
-from tuplegrid_space.cells import column_of
+from tuplegrid_space.cells import Column, column_of
 from tuplegrid_space.entry import Schema, class_for, decode, encode_exactly, fields_of
-from tuplegrid_space.errors import Invalid
+from tuplegrid_space.errors import Invalid, Misfit
 from tuplegrid_space.keys import NONE, new_id
 from tuplegrid_space.pack import Pack
 from tuplegrid_space.processors import Processor, Takes
@@ -66,8 +66,7 @@ class Caller:
             open_space=self._transaction,
         )
         if self.state_by:
-            pack = items[0][1]
-            context.key = self.state_by.key_in(fields_of(pack.entries[0]), text=pack.text)
+            context.key = _state_key(self.state_by, items[0][1])
             context.state = task.states[ids[0]]
         return context
 
@@ -85,6 +84,17 @@ class Caller:
 
         transaction = AsyncTransaction(self._space, holder=f"{self._setup.hold}-{new_id()}")
         return transaction if self.handler.is_async else Transaction(transaction)
+
+
+def _state_key(column: Column, pack: Pack) -> Any:
+    fields = fields_of(pack.entries[0])
+    key = column.key_in(fields, text=pack.text)
+    # Entries are ordered by what is stored, so this one has not waited for the others with its key.
+    if pack.text and key not in (None, "") and not str(column.key_in(fields, text=False)).strip():
+        raise Misfit(
+            f"the cell for {column.name!r} is empty; `stateBy` cannot go by a default, so fill it in"
+        )
+    return key
 
 
 class Call:

@@ -49,3 +49,20 @@ class Context:
     def space(self) -> Any:
         """A Transaction (in an async handler, an AsyncTransaction) that commits together with the stage."""
         return self.open_space()
+
+
+class WithoutSpace:
+    """A Context for a sync link of an async chain, whose calls on the space would never be awaited."""
+
+    def __init__(self, context: Context) -> None:
+        vars(self)["_context"] = context
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "space":
+            raise Reject(
+                "in a chain that has an async link, a link that uses context.space must be async too"
+            )
+        return getattr(self._context, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._context, name, value)

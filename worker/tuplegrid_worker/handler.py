@@ -17,7 +17,7 @@ from tuplegrid_space import compute
 from tuplegrid_space.entry import Entry
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.processors import Processor, Takes, pipe, pipe_async, processor, resolve
-from tuplegrid_worker.context import Context
+from tuplegrid_worker.context import Context, WithoutSpace
 from tuplegrid_worker.plan import Assignment, takes_all_of
 
 
@@ -38,13 +38,16 @@ def load(assignment: Assignment) -> Processor:
     first, *rest = stage.chain or [stage.handler or ""]
     chain = [_link(first, takes), *map(_link, rest)]
     _check_ends(assignment, first, chain)
+    if is_async := any(link.is_async for link in chain):
+        chain = [
+            link if link.is_async or not link.context_parameter else _without_space(link) for link in chain
+        ]
     if stage.gather:
         from tuplegrid_worker.gather import gathering
 
         return gathering(chain, assignment.id, stage.gather.by)
     if not rest and chain[0].takes is takes:
         return chain[0]
-    is_async = any(link.is_async for link in chain)
     context = "context" if any(link.context_parameter for link in chain) else None
     function = partial(pipe_async if is_async else pipe, chain)
     return Processor(function, chain[0].entry_class, Takes.LIST, is_async, context)
@@ -58,6 +61,13 @@ def _link(reference: str, takes: Takes = Takes.ONE) -> Processor:
         call = wraps(function)(lambda entry, **more: getattr(entry, name)(**more))
         return replace(link, function=call, entry_class=owner, takes=Takes.ONE)
     return link
+
+
+def _without_space(link: Processor) -> Processor:
+    def call(argument: Any, context: Context) -> Any:
+        return link.call(argument, WithoutSpace(context))
+
+    return replace(link, function=call, context_parameter="context")
 
 
 def _check_ends(assignment: Assignment, reference: str, chain: list[Processor]) -> None:

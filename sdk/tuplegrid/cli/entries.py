@@ -46,7 +46,9 @@ def _template(kind: str, conditions: list[str] | None) -> Template[Fields]:
             value = parts[3] if parts[2] == "~" else msgspec.json.decode(parts[3])
         except msgspec.DecodeError:
             value = parts[3]
-        where.setdefault(parts[1], {})[_TESTS[parts[2]]] = value
+        if (test := _TESTS[parts[2]]) in (tests := where.setdefault(parts[1], {})):
+            raise Invalid(f"{parts[1]!r} is tested with {parts[2]} twice; give one such condition")
+        tests[test] = value
     return Template(Template.of(kind).kind, parse_where(where), dict)
 
 

@@ -8,6 +8,7 @@ import sys
 import msgspec
 from rich.console import Console
 
+from tuplegrid.files.sink import writing_results
 from tuplegrid_space.text import printable
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -19,12 +20,17 @@ def say(*lines: str) -> None:
 
 
 def show(text: str) -> None:
-    print(printable(text), flush=True)
+    _print(printable(text))
 
 
 def show_json(value: object) -> None:
     text = msgspec.json.encode(value).decode()
-    print(printable(text) if sys.stdout.isatty() else text, flush=True)
+    _print(printable(text) if sys.stdout.isatty() else text)
+
+
+def _print(line: str) -> None:
+    with writing_results():
+        print(line, flush=True)
 
 
 class LogHandler(logging.Handler):

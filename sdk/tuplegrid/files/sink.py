@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -16,6 +16,15 @@ from tuplegrid_space.text import printable
 
 class OutputClosed(Invalid):
     """Whatever was reading the output has stopped, as `head` does."""
+
+
+@contextmanager
+def writing_results() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        failure = OutputClosed if isinstance(error, BrokenPipeError) else Invalid
+        raise failure(f"cannot write the results: {error.strerror}; the rest are kept in the space") from None
 
 
 class Sink:
@@ -37,17 +46,12 @@ class Sink:
     def append(self, entries: Iterable[msgspec.Raw]) -> None:
         """Returns once they are on the disk."""
         data = b"\n".join([*entries, b""])
-        try:
+        with writing_results():
             self._file.write(printable(data.decode()).encode() if self._file.isatty() else data)
             self._file.flush()
             if self.is_file:
                 os.fsync(self._file.fileno())
                 self.size += len(data)
-        except OSError as error:
-            failure = OutputClosed if isinstance(error, BrokenPipeError) else Invalid
-            raise failure(
-                f"cannot write the results: {error.strerror}; the rest are kept in the space"
-            ) from None
 
     def close(self) -> None:
         with suppress(OSError):  # `append` has reported it
