@@ -14,25 +14,25 @@ import msgspec
 
 from tuplegrid_space import blobs, limits, manifest
 from tuplegrid_space.address import Address
-from tuplegrid_space.bucket import BATCH_MESSAGES, CATALOG, Bucket
+from tuplegrid_space.bucket import CATALOG, Bucket
 from tuplegrid_space.capacity import Capacity
 from tuplegrid_space.catalog import FORMAT, HALF_RESTORED, Catalog
 from tuplegrid_space.census import Census, take_census
 from tuplegrid_space.change import Change, to_counts, to_writes
-from tuplegrid_space.committer import BATCH_BYTES, Committer
+from tuplegrid_space.committer import Committer
 from tuplegrid_space.errors import Conflict, Full, TooLarge, TuplegridError, Unavailable
 from tuplegrid_space.filing import Drafts, file_drafts, freed, shared, whole
+from tuplegrid_space.fitting import fit
 from tuplegrid_space.foreign import set_aside
 from tuplegrid_space.keys import Key, State
 from tuplegrid_space.link import Link, NoReply, Refused
 from tuplegrid_space.messages import Record, Write
-from tuplegrid_space.pack import CHUNK_BYTES, Put, Stored, parse
+from tuplegrid_space.pack import Put, Stored, parse
 from tuplegrid_space.tasks import wait_for
 
 log = logging.getLogger("tuplegrid")
 
 PATIENCE = 30.0
-_NEVER_STAGED = (State.HELD, State.SHARED, State.SPENT)
 _DOWNLOADS_AT_ONCE = 8
 
 
@@ -192,17 +192,10 @@ class Store:
         await self.capacity.admit(change)
         given_notes = len(change.notes)
         try:
-            await self._move_out_large_entries(change)
-            writes = to_writes(change)
-            oversized = len(writes) >= BATCH_MESSAGES or sum(len(each.data) for each in writes) > BATCH_BYTES
-            if staged := oversized and await self._stage(change):
-                writes = to_writes(change)
-            if len(writes) >= BATCH_MESSAGES:
-                limits.COMMIT_KEYS.check(len(writes))
+            writes = await fit(self.bucket, change)
             first = await self.committer.commit(writes, to_counts(change), change.tallies, if_abandoned)
         except (Conflict, TooLarge):
-            for uploaded in change.notes[given_notes:]:
-                await blobs.erase(self.bucket, uploaded.key, self.bucket.seen)
+            await self.drop_blobs(change.notes[given_notes:])
             await asyncio.gather(*map(self.confirm, change.takes))
             raise
         for put in new:
@@ -210,7 +203,7 @@ class Store:
                 self.sent[queue] += len(put.pack.numbers)
         await self._erase_markers(writes, first)
         stored = [Stored(put.key, put.pack, seq) for seq, put in enumerate(change.puts, first)]
-        if staged:
+        if stored and stored[-1].key.state == State.MANIFEST:
             with suppress(Unavailable, Full):  # it has happened; whoever reads next writes out the rest
                 await self.expand(stored.pop())
         return stored
@@ -265,36 +258,11 @@ class Store:
             return await asyncio.to_thread(file_drafts, self.catalog, drafts, self.now())
         return file_drafts(self.catalog, drafts, self.now())
 
-    async def _move_out_large_entries(self, change: Change) -> None:
-        large = [
-            i
-            for i, put in enumerate(change.puts)
-            if put.pack.entries and len(put.pack.entries[0]) > CHUNK_BYTES
-        ]
-        limits.COMMIT_KEYS.check(len(large) + len(change.takes) + len(change.notes))
-        for position in large:
-            put = change.puts[position]
-            blob, keep = await blobs.upload(self.bucket, blobs.chunked(memoryview(put.pack.entries[0])))
-            change.puts[position] = put._replace(pack=put.pack.but(entries=[], blob=blob))
-            change.notes.append(keep)
-
-    async def _stage(self, change: Change) -> bool:
-        """Replace the packs that nobody needs back at once by a manifest."""
-        taken = {stored.key for stored in change.takes}
-        kept: list[Put] = []
-        staged: list[Put] = []
-        for put in change.puts:
-            inherits = not put.new and (put.pack.blob or put.pack.turn)
-            (kept if put.key.state in _NEVER_STAGED or put.key in taken or inherits else staged).append(put)
-        if staged:
-            job = manifest.owner_of(staged, change.takes)
-            if any(key.job == job for key in taken):  # its outputs may name the jobs that it starts
-                staged.sort(key=lambda put: put.key.job == job)
-            turns = manifest.turns_ended(change.takes, kept)
-            blob, keep = await blobs.upload(self.bucket, manifest.steps(staged, turns))
-            change.puts = [*kept, manifest.manifest_for(blob, job, turns, self.now())]
-            change.notes.append(keep)
-        return bool(staged)
+    async def drop_blobs(self, unused: Iterable[Write]) -> None:
+        """Each is given by the write that would have kept it. One that has been kept after all stays."""
+        await asyncio.gather(
+            *(self.commit_if_current(Change(notes=[keep._replace(data=b"")])) for keep in unused)
+        )
 
     async def expand(self, pending: Stored) -> None:
         """Write out a manifest, together with whoever else is doing so."""

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 
 from tuplegrid_space import blobs
 from tuplegrid_space.census import FOLDED
-from tuplegrid_space.change import Change
 from tuplegrid_space.keys import State
 from tuplegrid_space.messages import Record, Write
 from tuplegrid_space.store import Store
@@ -59,8 +58,7 @@ class Sweeper:
     async def _drop_unclaimed_blobs(self) -> None:
         for record, noticed in list(self._pending_blobs.items()):
             if self._store.now() - noticed >= self._grace:
-                # This changes nothing if its commit came after all.
-                await self._store.commit_if_current(Change(notes=[Write(record.key, expect=record.seq)]))
+                await self._store.drop_blobs([Write(record.key, blobs.KEPT, record.seq)])
                 del self._pending_blobs[record]
 
     async def _fold_dead_clients(self) -> None:

@@ -66,7 +66,7 @@ class Chunks(Generic[H]):
         blob, keep = await blobs.upload(self._store.bucket, blobs.chunked(data))
         put = Put(seen.key, Pack(blob.id, [0], self._store.now(), blob=blob))
         if not (written := await self._store.commit_if_current(Change([seen], [put], notes=[keep]))):
-            await blobs.erase(self._store.bucket, keep.key, self._store.bucket.seen)
+            await self._store.drop_blobs([keep])
         return written
 
     async def add(self, generation: str, number: int, data: memoryview) -> None:
