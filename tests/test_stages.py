@@ -1,6 +1,5 @@
 """Every form of handler, and every field of a stage."""
 
-import itertools
 import re
 import signal
 from itertools import islice, pairwise
@@ -11,6 +10,8 @@ import pytest
 from handlers import Doc, Item, Pdf
 from support import leftovers, numbers, sorted_numbers, store_of, until
 from tuplegrid import AsyncSpace, Full, Invalid, JobFailed, Template
+from tuplegrid_space import filing, upkeep
+from tuplegrid_space.keys import Key, Phase
 from tuplegrid_space.sweeper import Sweeper
 
 
@@ -239,7 +240,7 @@ async def test_a_job_that_is_looked_up_anew_for_each_page_gives_each_result_once
     grid.run({"handler": "same"})
     id, pages = grid.submit(numbers(40)).id, []
     for _ in range(10):
-        pages += itertools.islice(grid.space.job(id).results(timeout=60), 2)
+        pages += islice(grid.space.job(id).results(timeout=60), 2)
     until(lambda: len(grid.space.job(id).peek()) == 20)
     async with AsyncSpace.connect(grid.space.name, grid.url) as space:
         for _ in range(20):
@@ -300,7 +301,9 @@ PERL = r"""$| = 1;
 while (<STDIN>) {
     my ($n) = /"n":(\d+)/;
     exit 9 if $n == 4;
-    print $n == 3 ? '{"reject": "three"}' : '{"outputs": [{"n": ' . $n * 10 . '}]}', "\n";
+    my ($id) = /("id":"[^"]+")/;
+    my $line = "{$id, " . ($n == 3 ? '"reject": "three"' : '"outputs": [{"n": ' . $n * 10 . '}]') . "}\n";
+    print $n == 5 ? $line x 2 : $n == 6 ? $line =~ s/"id":"/"id":"other/r : $line;
 }"""
 
 
@@ -309,6 +312,24 @@ def test_a_stage_can_be_a_program_in_another_language(grid):
     assert sorted_numbers(grid.results(numbers(3))) == [0, 10, 20]
     errors = sorted(letter.error for letter in grid.failures([{"n": 3}, {"n": 4}]))
     assert errors == ["CommandFailed: the command ended without an answer, with status 9", "rejected: three"]
+    assert ["exactly one line" in letter.error for letter in grid.failures([{"n": 5}, {"n": 6}])] == [
+        True
+    ] * 2
+    assert sorted_numbers(grid.results(numbers(3))) == [0, 10, 20]
+
+
+def test_a_dead_letter_that_has_outlived_its_lease_runs_when_it_is_retried(grid):
+    grid.run({"handler": "obey", "take": {"kind": "Task"}, "write": {"kind": "Done"}})
+    grid.space.write({"n": 1, "mend": True}, kind="Task")
+    until(grid.space.dead.count)
+
+    async def outlived(_, stored):
+        return None if stored.pack.expires else [filing.whole(stored, expires=1)]
+
+    grid.space._run(upkeep.rewrite(store_of(grid.space), Key(Phase.DEAD), outlived))
+    grid.open_gate()
+    assert grid.space.dead.retry() == 1
+    assert grid.space.take(Template.of("Done"), timeout=60)["n"] == 1
 
 
 def test_results_can_be_read_a_page_at_a_time(grid):

@@ -82,7 +82,10 @@ class DeadLetters:
     async def retry(
         self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] = ()
     ) -> int:
-        """Put them back in their queues with all their attempts, and return how many there were."""
+        """Put them back in their queues with all their attempts, and return how many there were.
+
+        One whose lease has ended gets none, so that it does run.
+        """
         store, too_late = self._store, 0
 
         async def refiled(store: Store, stored: Stored) -> list[Put] | None:
@@ -95,7 +98,8 @@ class DeadLetters:
             return puts
 
         async def put_back(stored: Stored) -> bool:
-            renewed = stored._replace(pack=stored.pack.but(attempts=0, failure=None, written=store.now()))
+            pack = stored.pack.but(attempts=0, failure=None, written=store.now())
+            renewed = stored._replace(pack=pack.but(expires=0) if pack.expired(store.now()) else pack)
             return await upkeep.rewrite_one(store, renewed, refiled)
 
         count = await _count(self._pages(stage, job, ids), put_back)

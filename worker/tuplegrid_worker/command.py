@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import os
 import queue
 import shutil
 import subprocess
@@ -15,6 +17,8 @@ from tuplegrid_worker.context import Context, Reject, Retry
 
 
 class Answer(msgspec.Struct, forbid_unknown_fields=True):
+    id: str
+    """The request's. Without it, one line too many would give every later entry the answer to the one before."""
     outputs: list[Fields] = []
     error: str | None = None
     reject: str | None = None
@@ -57,16 +61,26 @@ class Command:
 
 
 def _exchange(process: subprocess.Popen[bytes], request: Fields) -> Answer:
-    assert process.stdin and process.stdout
+    assert process.stdin and isinstance(process.stdout, io.BufferedReader)
     line = b""
     try:
         process.stdin.write(msgspec.json.encode(request) + b"\n")
         process.stdin.flush()
         line = process.stdout.readline()
-        return msgspec.json.decode(line, type=Answer)
-    except (BrokenPipeError, msgspec.DecodeError) as error:
+        answer = msgspec.json.decode(line, type=Answer)
+        if answer.id != request["id"] or _has_more(process.stdout):
+            raise ValueError("it must print exactly one line for each request, with that request's id")
+        return answer
+    except (BrokenPipeError, ValueError) as error:
         process.kill()
         status = process.wait()
         if line:
             raise CommandFailed(f"the command answered {line[:200]!r}: {error}") from None
         raise CommandFailed(f"the command ended without an answer, with status {status}") from None
+
+
+def _has_more(output: io.BufferedReader) -> bool:
+    os.set_blocking(output.fileno(), False)
+    more = output.peek()
+    os.set_blocking(output.fileno(), True)
+    return bool(more)
