@@ -374,3 +374,29 @@ def test_the_crawl_example_makes_an_index_that_can_be_searched(tmp_path, monkeyp
     assert len((tmp_path / "index.jsonl").read_text().splitlines()) == len(
         list(STANDARD_LIBRARY.glob("asyncio/*.py"))
     )
+
+
+def test_an_output_file_that_was_edited_between_two_runs_is_left_alone(shell):
+    shell.pipeline({"handler": "obey"})
+    shell.input([*numbers(3), {"n": 3, "mend": True}])
+    shell(run := "run pipeline.yaml --input in.jsonl --output out.jsonl", status=1)
+    shell.open_gate()
+    shell("dead retry")
+    written = (output := shell.folder / "out.jsonl").read_text()
+    for edited in (written.replace(":", ": "), written + '{"mine": 1}\n'):
+        output.write_text(edited)
+        assert "has changed" in shell(run, status=2).stderr
+        assert output.read_text() == edited
+    output.write_text(written)
+    shell(run)
+    assert sorted_numbers(shell.output()) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("value", ["NO", "01234", "12:30"])
+def test_text_that_yaml_would_read_as_something_else_is_refused(shell, value):
+    shell.pipeline({"handler": "same", "write": {"set": {"code": "VALUE"}}})
+    text = (file := shell.folder / "pipeline.yaml").read_text()
+    file.write_text(text.replace("VALUE", value))
+    assert "put quotes around it" in shell("validate pipeline.yaml --no-imports", status=2).stderr
+    file.write_text(text.replace("VALUE", f'"{value}"'))
+    shell("validate pipeline.yaml --no-imports")

@@ -44,6 +44,9 @@ class Collected(msgspec.Struct):
     sink: str
     count: int = 0
     size: int = 0
+    crc: int = 0
+    at_rest: bool = False
+    """The run ended by itself, so whatever the file has past `size` is not from it."""
 
 
 def check_source(source: Source, inlet: Inlet) -> int | None:
@@ -72,6 +75,8 @@ class Transfer:
         job: str | None = None,
     ):
         self.fed = Fed(job or new_id(), source.name if source else "", complete=not source)
+        if sink and job:
+            sink.end_line()
         self.collected = Collected(sink.name, size=sink.size if job else 0) if sink else Collected("-")
         self.finished = False
         self._space = space
@@ -114,11 +119,17 @@ class Transfer:
                 f"an unfinished run has written results to {collected.sink};"
                 f" give that --output to finish it, {_START_OVER}"
             )
-        if self._sink.size < collected.size:
+        if collected.size and (
+            self._sink.crc_of(collected.size) != collected.crc
+            or (collected.at_rest and self._sink.size != collected.size)
+        ):
             raise Invalid(
-                f"{collected.sink} has lost results that an unfinished run wrote to it; restore it, {_START_OVER}"
+                f"{collected.sink} has changed since an unfinished run wrote results to it; restore it, {_START_OVER}"
             )
-        self.fed, self.collected = fed, msgspec.structs.replace(collected, sink=self._sink.name)
+        self.fed, self.collected = (
+            fed,
+            msgspec.structs.replace(collected, sink=self._sink.name, at_rest=False),
+        )
         return True
 
     def _checkpoint(self, progress: Fed | Collected) -> list[Write]:
@@ -137,6 +148,7 @@ class Transfer:
                 both.create_task(self._collect())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        await self._save(msgspec.structs.replace(self.collected, at_rest=True))
         self.finished = True
 
     async def _feed(self) -> None:
@@ -203,8 +215,8 @@ class Transfer:
     async def _move(self, batch: list[Stored], sink: Sink) -> bool:
         store = self._space.store
         entries = [entry for stored in batch for entry in await store.entries(stored)]
-        await asyncio.to_thread(sink.append, entries)
-        collected = Collected(sink.name, self.collected.count + len(entries), sink.size)
+        crc = await asyncio.to_thread(sink.append, entries, self.collected.crc)
+        collected = Collected(sink.name, self.collected.count + len(entries), sink.size, crc)
         if moved := await store.commit_if_current(Change(batch, notes=self._checkpoint(collected))):
             self.collected = collected
         return moved

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,9 @@ from tuplegrid_space import limits
 from tuplegrid_space.errors import Invalid
 from tuplegrid_worker.pipeline import Pipeline
 from tuplegrid_worker.validation import BadSpec, FieldPath, to_pipeline
+
+_FREE_FORM = ("where", "set", "params")
+_is_surprising = re.compile(r"yes|no|on|off|[-+]?0\d+|.*:.*", re.IGNORECASE).fullmatch
 
 
 @dataclass
@@ -63,6 +67,7 @@ def _pipelines_in(source: bytes) -> dict[str, tuple[yaml.Node, Any]]:
         root = loader.get_node()
         assert root
         limits.SPEC_NODES.check(_count_nodes(root, {}))
+        _refuse_surprises(root, in_data=False)
         if (data := loader.construct_document(root)) is not None:
             documents.append((root, data))
     if len(documents) > 1:
@@ -100,6 +105,21 @@ def _count_nodes(node: yaml.Node, counted: dict[int, int]) -> int:
                 names.add(key.value)
         counted[id(node)] = 1 + sum(_count_nodes(child, counted) for child in children)
     return counted[id(node)]
+
+
+def _refuse_surprises(node: yaml.Node, *, in_data: bool) -> None:
+    """YAML 1.1, which kubectl reads too, takes NO for false, 01234 for 668, and 12:30 for 750."""
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            _refuse_surprises(value, in_data=in_data or key.value in _FREE_FORM)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _refuse_surprises(item, in_data=in_data)
+    elif in_data and node.tag.endswith((":bool", ":int", ":float")) and _is_surprising(node.value):
+        raise Invalid(
+            f"line {node.start_mark.line + 1}: YAML does not read {node.value} as text;"
+            " put quotes around it, or write true, false or a plain number"
+        )
 
 
 def _line_of(node: yaml.Node, path: FieldPath) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,8 +44,24 @@ class Sink:
         if self.is_file:
             self.size = self._file.truncate(size)
 
-    def append(self, entries: Iterable[msgspec.Raw]) -> None:
-        """Returns once they are on the disk."""
+    def end_line(self) -> None:
+        """Before appending to what somebody else has written."""
+        if self.size:
+            with Path(self.name).open("rb") as file:
+                file.seek(-1, os.SEEK_END)
+                if file.read() != b"\n":
+                    self.append([msgspec.Raw()])
+
+    def crc_of(self, size: int) -> int:
+        """Of the file's first bytes."""
+        crc = 0
+        with Path(self.name).open("rb") as file:
+            while piece := file.read(min(size - file.tell(), 2**20)):
+                crc = zlib.crc32(piece, crc)
+        return crc
+
+    def append(self, entries: Iterable[msgspec.Raw], crc: int = 0) -> int:
+        """Returns once they are on the disk, with the CRC carried on over them."""
         data = b"\n".join([*entries, b""])
         with writing_results():
             self._file.write(printable(data.decode()).encode() if self._file.isatty() else data)
@@ -52,6 +69,7 @@ class Sink:
             if self.is_file:
                 os.fsync(self._file.fileno())
                 self.size += len(data)
+        return zlib.crc32(data, crc)
 
     def close(self) -> None:
         with suppress(OSError):  # `append` has reported it
