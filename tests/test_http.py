@@ -136,3 +136,9 @@ def test_the_shell_commands(shell, url, space):
 async def test_a_run_serves_no_space_but_its_own(url, space):
     with pytest.raises(NoSuchSpace, match="only the space 'own'"):
         await Keeper(url, only="own").space(space.name, create=False)
+
+
+def test_an_unknown_path_or_method_is_refused_in_json(shell, url):
+    call = Service(shell, url).of("any")
+    assert "no such request" in call("nothing", status=404)["error"]
+    assert "no such request" in call("write", status=405)["error"]

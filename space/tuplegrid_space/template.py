@@ -96,6 +96,8 @@ def parse_where(conditions: Mapping[str, Any]) -> Where:
         raise Invalid(f"a template holds a value that no entry can have: {error}") from None
     where = {field: tests if isinstance(tests, dict) else {"eq": tests} for field, tests in plain.items()}
     for field, tests in where.items():
+        if not tests:
+            raise Invalid(f"{field}: there is no test; to ask for an empty object, write {{eq: {{}}}}")
         for name, operand in tests.items():
             if name not in _OPERATORS:
                 raise Invalid(f"{field}: {name!r} is no test; use one of {', '.join(OPERATORS)}")

@@ -57,7 +57,7 @@ def application(keeper: Keeper, token: str) -> web.Application:
     async def page(request: web.Request) -> web.FileResponse:
         return web.FileResponse(_PAGE / (request.path.lstrip("/") or "index.html"), headers=_PAGE_HEADERS)
 
-    app = web.Application(client_max_size=limits.REQUEST_SIZE.most)
+    app = web.Application(client_max_size=limits.REQUEST_SIZE.most, middlewares=[http.refusals_as_json])
     app.add_routes(http.routes(keeper, token))
     app.add_routes([web.get(path, page) for path in ("/", "/page.js", "/page.css")])
     app.add_routes([web.get("/openapi.json", description)])

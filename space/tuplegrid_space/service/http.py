@@ -49,6 +49,16 @@ def _json(value: object, status: int = 200) -> web.Response:
     )
 
 
+@web.middleware
+async def refusals_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as refusal:
+        refusal.content_type = "application/json"
+        refusal.text = '{"error": "there is no such request; see /openapi.json"}'
+        raise
+
+
 def routes(keeper: Keeper, token: str) -> list[web.RouteDef]:
     def guarded(handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:

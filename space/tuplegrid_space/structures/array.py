@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import math
+import operator
 from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -59,7 +60,7 @@ class _Tiled:
         if values is None and shape is None:
             return cls(space, name)
         given = None if values is None else np.asarray(values, dtype)
-        wanted = (shape,) if isinstance(shape, int) else shape
+        wanted = None if shape is None else tuple(map(operator.index, np.atleast_1d(shape)))
         if given is not None and wanted not in (None, given.shape):
             raise Invalid(f"the values have the shape {given.shape}, not {wanted}")
         if given is not None:
