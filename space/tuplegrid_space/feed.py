@@ -8,6 +8,7 @@ few seconds was lost on the way or handed to a worker that has died, and `tidy` 
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Container
@@ -53,6 +54,10 @@ class Feed:
         self._floor = 0
         self._untidy = True
         self._handed_out: deque[tuple[float, int]] = deque()
+        self._knows_through = math.inf
+        """A sequence number after which the consumer has just said that there is nothing."""
+        self._unknown = 0
+        """That of a pack which was there all the same."""
         self._tidied_through = store.now()
         """What was handed out before this time has been seen to."""
         if state == State.READY:
@@ -128,9 +133,10 @@ class Feed:
         self._untidy = False
         bucket, (handed_out_at, abandoned) = self._store.bucket, await self._abandoned_through()
         left: list[Stored] = []
-        floor, cursor, page = self._floor, self._floor, 1
+        floor, cursor, page, unknown = self._floor, self._floor, 1, 0
         while records := await bucket.page(str(self._pattern), cursor, page):
             live = [record for record in records if record.data]
+            unknown = unknown or next((r.seq for r in live if r.seq > self._knows_through), 0)
             if floor == cursor:
                 floor = live[0].seq - 1 if live else records[-1].seq
             for record in live:
@@ -144,6 +150,9 @@ class Feed:
                 self._untidy = True
                 break
             cursor, page = records[-1].seq, 1000
+        if unknown and unknown == self._unknown and bucket.link.clustered:
+            await self._move_to_the_leader()
+        self._unknown = unknown
         if left:
             self._store.in_background(self._put_back(left, since=self._tidied_through))
         self._tidied_through = max(self._tidied_through, handed_out_at)
@@ -151,6 +160,16 @@ class Feed:
             # Spelt narrower than the consumer's filter: a purge of all that it covers resets the consumer.
             await bucket.purge(str(self._pattern), floor, wait=True)
             self._floor = floor
+
+    async def _move_to_the_leader(self) -> None:
+        """A consumer can be led by a server whose copy of the stream is stuck, and then hands out nothing."""
+        bucket = self._store.bucket
+        with suppress(Refused, NoReply):  # another replica was first, or an election is on
+            placement = {"preferred": (await bucket.info())["cluster"].get("leader", "")}
+            await bucket.link.request_json(
+                f"$JS.API.CONSUMER.LEADER.STEPDOWN.{self._consumer}",
+                msgspec.json.encode({"placement": placement}),
+            )
 
     async def _put_back(self, packs: list[Stored], since: float) -> None:
         """Packs that are struck twice run one entry at a time, so a strike is only for want of another cause."""
@@ -166,9 +185,11 @@ class Feed:
         link, now = self._store.bucket.link, self._store.now()
         try:
             info = await link.request_json(f"$JS.API.CONSUMER.INFO.{self._consumer}", b"")
-            self._handed_out.append((now, info["delivered"]["stream_seq"]))
+            self._handed_out.append((now, delivered := info["delivered"]["stream_seq"]))
+            self._knows_through = math.inf if info["num_pending"] else delivered
         except (Refused, NoReply):
             self._handed_out.clear()
+            self._knows_through = math.inf
         wait = _LOST_AFTER if self._store.committer.missed_at > self._tidied_through else _ABANDONED_AFTER
         through = (0.0, 0)
         while self._handed_out and self._handed_out[0][0] < now - wait:
