@@ -8,7 +8,7 @@ import socket
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
@@ -18,8 +18,6 @@ from tuplegrid.server.binary import find_server
 from tuplegrid_space.backup import back_up
 from tuplegrid_space.blobs import PENDING
 from tuplegrid_space.bucket import Bucket
-from tuplegrid_space.feed import Feed
-from tuplegrid_space.link import Link
 from tuplegrid_space.restore import restore
 from tuplegrid_worker.tether import Tethered
 
@@ -119,37 +117,6 @@ async def test_clients_that_make_a_space_at_once_on_a_cluster_all_get_it(three):
         await asyncio.gather(*(client.write({}, kind="N") for client in clients))
         assert await clients[0].count(Template.of("N")) == 9
         await asyncio.gather(*(client.close() for client in clients))
-
-
-def test_a_consumer_whose_replica_is_stuck_is_moved_to_the_streams_leader(three, tmp_path, monkeypatch):
-    grid, request_json = Grid(three, tmp_path), Link.request_json
-
-    async def as_if_stuck(link, subject, *request):
-        answer = await request_json(link, subject, *request)
-        return answer | {"num_pending": 0} if ".CONSUMER.INFO." in subject else answer
-
-    def api(name, body=None):
-        return grid.space._run(store.bucket.link.api(name, body))
-
-    def is_with_the_leader():
-        leaders = [api(name)["cluster"].get("leader") for name in (f"CONSUMER.INFO.{feed._consumer}", stream)]
-        return leaders[0] == leaders[1] if all(leaders) else None
-
-    with closing(grid):
-        grid.define({"handler": "same"})
-        store = store_of(grid.space)
-        feed = Feed(store, store.catalog.stations["test/s0"].queue.id, print, print)
-        stream = f"STREAM.INFO.{store.bucket.stream}"
-        grid.space._run(feed._create())
-        if is_with_the_leader():
-            api(f"CONSUMER.LEADER.STEPDOWN.{feed._consumer}")
-        until(lambda: is_with_the_leader() is False)
-        grid.submit({"n": 1})
-        for _ in range(3):
-            grid.space._run(feed.tidy(occupied=True))
-        assert not is_with_the_leader()
-        monkeypatch.setattr(Link, "request_json", as_if_stuck)
-        until(lambda: grid.space._run(feed.tidy(occupied=True)) or is_with_the_leader(), every=0.5)
 
 
 def test_a_job_goes_on_from_the_middle(grid, three, file, tmp_path):

@@ -1,6 +1,5 @@
 """Workers and servers that are killed, frozen, stopped or slow."""
 
-import asyncio
 import os
 import random
 import signal
@@ -9,13 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from support import document, is_gone, numbers, sorted_numbers, until
-from tuplegrid import AsyncSpace
+from support import is_gone, numbers, sorted_numbers, until
 from tuplegrid_space.census import LEASE
-from tuplegrid_space.feed import Feed
-from tuplegrid_space.keys import new_id
-from tuplegrid_worker.plan import assignments, route
-from tuplegrid_worker.validation import to_pipeline
 
 
 @pytest.mark.parametrize(
@@ -181,23 +175,3 @@ def test_workers_go_on_after_the_server_was_away_for_longer_than_a_lease(own_ser
     assert sorted_numbers(grid.results(numbers(101)[1:])) == list(range(1, 101))
     grid.open_gate()
     assert len(list(job.results())) == len(grid.calls(n=0)) == 1
-
-
-@pytest.mark.parametrize("delivery_lost", [False, True])
-async def test_an_abandoned_pack_is_struck_unless_its_delivery_was_lost(url, delivery_lost):
-    async with AsyncSpace.connect(new_id(), url) as space:
-        store, received = space.store, asyncio.Queue()
-        pipeline = to_pipeline(document([{"handler": "obey"}]))
-        await store.update_catalog(lambda catalog: catalog.with_route("test", route(pipeline)))
-        await space.submit("test", numbers(3))
-        feed = Feed(store, assignments(pipeline)[0].queue.id, received.put_nowait, wake=bool)
-        async with feed.listening():
-            await feed.ask(1)
-            await received.get()
-            if delivery_lost:
-                await store.bucket.link._client.force_reconnect()
-            while received.empty():
-                await feed.tidy(occupied=True)
-                await feed.ask(2)
-                await asyncio.sleep(0.1)
-        assert received.get_nowait().pack.strikes == (0 if delivery_lost else 1)

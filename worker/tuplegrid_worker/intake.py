@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuplegrid_space import filing
 from tuplegrid_space.change import Change
@@ -28,6 +28,13 @@ _MOST_PACKS = 256
 """In one claim or one batch, which must fit one commit."""
 
 
+class _Arrival(NamedTuple):
+    at: float
+    stored: Stored
+    contested: bool
+    """Other replicas may have it too, so it is locked before it runs."""
+
+
 def _is_ordinary(stored: Stored) -> bool:
     """Any other goes alone: an entry that has failed, for one, must not fail a batch again."""
     pack = stored.pack
@@ -41,7 +48,7 @@ class Intake:
         self.closed = False
         self._bench = bench
         self._spawn = spawn
-        self._arrived: deque[tuple[float, Stored]] = deque()
+        self._arrived: deque[_Arrival] = deque()
         self._starting = 0
         self._uncommitted_packs = self._uncommitted_entries = self._uncommitted_bytes = 0
         self._on_trial = False
@@ -49,9 +56,9 @@ class Intake:
         rate = bench.assignment.stage.rate_limit
         self._rate = RateLimit(bench.store, bench.assignment.id, to_per_second(rate)) if rate else None
 
-    def receive(self, stored: Stored) -> None:
+    def receive(self, stored: Stored, contested: bool) -> None:
         self._bench.pace.saw_pack(stored.size, stored.weight)
-        self._arrived.append((time.monotonic(), stored))
+        self._arrived.append(_Arrival(time.monotonic(), stored, contested))
 
     def _vacancies(self, *, prefetch: bool = True) -> int:
         crew = self._bench.crew
@@ -73,7 +80,7 @@ class Intake:
         waits = [self._rate.wait - _KEEP_SECONDS / 2, self._rate.wait] if self._rate else []
         if self._arrived:
             waits += [
-                self._arrived[0][0] + wait - time.monotonic()
+                self._arrived[0].at + wait - time.monotonic()
                 for wait in (_BATCH_LINGER_SECONDS, _KEEP_SECONDS)
             ]
             waits += [_KEEP_SECONDS / 10]
@@ -84,21 +91,21 @@ class Intake:
         while self._arrived and room and self._vacancies() > 0 and await self._admit_next(room):
             pass
         stale = []
-        while self._arrived and (self.closed or self._arrived[0][0] + _KEEP_SECONDS < time.monotonic()):
-            stale.append(self._arrived.popleft()[1])
+        while self._arrived and (self.closed or self._arrived[0].at + _KEEP_SECONDS < time.monotonic()):
+            stale.append(self._arrived.popleft().stored)
         if stale:
             self._spawn(self._bench.store.release(stale))
         if self.closed or not (self.parcels or self._starting):
             self._alone.set()
 
     async def _admit_next(self, room: float) -> bool:
-        bench, (arrival, stored) = self._bench, self._arrived[0]
+        bench, (arrival, stored, contested) = self._bench, self._arrived[0]
         pack, pace = stored.pack, bench.pace
         if pack.expired(bench.store.now()):
-            self._spawn(bench.commit(Change([self._arrived.popleft()[1]])))
+            self._spawn(bench.commit(Change([self._arrived.popleft().stored])))
             return True
         if pack.failure and pack.attempts >= bench.assignment.stage.retry.attempts:
-            self._spawn(bench.give_up(self._arrived.popleft()[1], pack.failure))
+            self._spawn(bench.give_up(self._arrived.popleft().stored, pack.failure))
             return True
 
         allowed = room / pace.fan_out - self._uncommitted_entries
@@ -106,15 +113,15 @@ class Intake:
             return False  # near the high watermark, a slot takes no more until its last commit is in
         most = int(max(min(pace.most, allowed, self._rate.share if self._rate else math.inf), pace.batch))
         on_trial = pack.strikes >= STRIKES_FOR_TRIAL
-        if on_trial or stored.size > most:
-            part = 1 if on_trial else min(pace.part, most)
+        if on_trial or contested or stored.size > most:
+            part = 1 if on_trial else min(pace.part, most, stored.size)
             parts = 1 if on_trial or self._rate else self._parts_to_claim(stored, part, allowed)
             if not await self._may_start(part * parts):
                 return False
             self._on_trial = on_trial
             self._starting += parts
             self._uncommitted_entries += part * parts
-            self._spawn(self._claim(self._arrived.popleft()[1], part, parts))
+            self._spawn(self._claim(self._arrived.popleft().stored, part, parts))
             return True
 
         packs = self._fill(most)
@@ -142,9 +149,9 @@ class Intake:
 
     def _fill(self, most: int) -> list[Stored]:
         """Small packs share a task. Outputs inherit their input's job, so they must be of one job."""
-        packs = [self._arrived[0][1]]
+        packs = [self._arrived[0].stored]
         size = packs[0].size
-        for _, following in islice(self._arrived, 1, _MOST_PACKS if _is_ordinary(packs[0]) else 0):
+        for _, following, _ in islice(self._arrived, 1, _MOST_PACKS if _is_ordinary(packs[0]) else 0):
             alike = following.key.job == packs[0].key.job and following.key.lane == packs[0].key.lane
             if (
                 size >= self._bench.pace.enough

@@ -14,6 +14,7 @@ from tuplegrid_space import tallies
 from tuplegrid_space.barriers import Barriers
 from tuplegrid_space.census import Census, Report
 from tuplegrid_space.change import Change
+from tuplegrid_space.consumer import Consumer
 from tuplegrid_space.feed import Feed
 from tuplegrid_space.gate import Gate
 from tuplegrid_space.holders import WORKER_HOLD, holder_id
@@ -57,7 +58,7 @@ class Worker:
         self._gate = Gate(store)
         self._downstream: set[str] = set()
         self._feeds: dict[str, Feed] = {}
-        self._arrivals: Feed | None = None
+        self._arrivals: Consumer | None = None
         self._subscriptions = AsyncExitStack()
         self._tasks = asyncio.TaskGroup()
         self._chores: set[asyncio.Task[Any]] = set()
@@ -162,11 +163,11 @@ class Worker:
             draining=self._intake.closed,
         )
 
-    def _receive(self, stored: Stored) -> None:
+    def _receive(self, stored: Stored, contested: bool) -> None:
         if time.monotonic() - self._active_at > _IDLE_LOOK_SECONDS:
             self._look.set()
         self._active_at = time.monotonic()
-        self._intake.receive(stored)
+        self._intake.receive(stored, contested)
 
     async def _observe(self) -> Census:
         census = await self._gate.refresh()
@@ -174,17 +175,15 @@ class Worker:
         # Entries that other stages want too are in lanes of their own.
         for lane in {self._queue, *(cell.lane for cell in census.cells if self._queue in cell.queues)}:
             if lane not in self._feeds:
-                self._feeds[lane] = await self._open(Feed(self._store, lane, self._receive, self._wake.set))
+                feed = Feed(self._store, lane, self._receive, self._wake.set)
+                await self._subscriptions.enter_async_context(feed.consumer.listening())
+                self._feeds[lane] = feed
         if self._assignment.queue.order_by and not self._arrivals:
-            self._arrivals = await self._open(
-                Feed(self._store, self._queue, self._arrive, self._wake.set, State.PARKED)
-            )
+            arrivals = Consumer(self._store, State.PARKED, self._queue, self._arrive, self._wake.set)
+            await self._subscriptions.enter_async_context(arrivals.listening())
+            self._arrivals = arrivals
         self._wake.set()
         return census
-
-    async def _open(self, feed: Feed) -> Feed:
-        await self._subscriptions.enter_async_context(feed.listening())
-        return feed
 
     def _arrive(self, parked: Stored) -> None:
         self._bench.turns.advance_soon(parked.key.group)
