@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from support import document, numbers, sorted_numbers, store_of, until
-from tuplegrid import AsyncSpace
+from tuplegrid import AsyncSpace, Template
 from tuplegrid_space.consumer import Consumer
 from tuplegrid_space.feed import Feed
 from tuplegrid_space.keys import State, new_id
@@ -50,6 +50,27 @@ def test_replicas_share_a_lane_whose_consumer_hands_out_nothing_and_call_once_fo
 
     ask_consumer(grid, "PAUSE", {})
     until(lambda: grid.results([{"n": 0, "key": 0}]) and deliveries(grid) > before)
+
+
+def test_batches_fill_while_nothing_answers_for_the_consumer(own_server, grid, tmp_path):
+    leave_unanswered(own_server, tmp_path, "$JS.API.CONSUMER.>")
+    grid.define({"handler": "batched", "batch": 20})
+    for entry in numbers(20):  # a pack for each
+        grid.space.write(entry, kind="test/_input")
+    grid.start()
+    assert grid.space.take(Template.of("test/s0"), timeout=60)["batch"] == 20
+
+
+def test_a_dead_workers_pack_comes_back_amid_traffic_while_the_consumer_does_not_say_how_far_it_is(
+    own_server, grid, tmp_path
+):
+    leave_unanswered(own_server, tmp_path, "$JS.API.CONSUMER.INFO.>")
+    grid.run({"handler": "obey"})
+    job = grid.submit([{"n": -1, "do": "kill worker"}])
+    grid.workers[0].wait()
+    grid.start()
+    until(lambda: grid.submit(numbers(1)) and len(grid.calls(n=-1)) > 1, timeout=30, every=0.2)
+    job.cancel()
 
 
 def test_a_stage_runs_while_nothing_answers_for_its_consumer(own_server, grid, tmp_path):

@@ -179,7 +179,9 @@ def test_dead_letters_are_listed_retried_and_dropped(shell):
     shell.open_gate()
     shell(f"dead drop {ids[2]}")
     assert "name no dead letter" in shell(f"dead drop {ids[2]}", 2).stderr
-    shell("dead retry")
+    assert "no stage named 's9' (stages here: test/s0)" in shell("dead retry --stage s9", 2).stderr
+    shell("dead retry --stage s0")
+    assert "0 dead letter(s)" in shell("dead list --stage test/s0").stderr
     shell(RUN)
     assert sorted_numbers(shell.output()) == [0, 1]
 

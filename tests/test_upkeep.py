@@ -209,3 +209,21 @@ def test_a_refused_commit_leaves_none_of_its_chunks(space):
     for _ in range(3):
         space.write({"text": "x" * 600_000}, kind="Large", id="same")
     until(lambda: sum(key.startswith("b.") for key in all_keys(space)) == 3)
+
+
+def test_a_sweep_erases_a_marker_though_purges_are_lost(space, other, monkeypatch):
+    publish, lost = Link.publish, []
+
+    async def lose_two_purges(link, subject, *message, **options):
+        if ".STREAM.PURGE." in subject and len(lost) < 2:
+            return lost.append(subject)
+        return await publish(link, subject, *message, **options)
+
+    monkeypatch.setattr(Link, "publish", lose_two_purges)
+    space.write(Doc(n=1))
+    space.take(Doc)
+    assert leftovers(space)
+    other._run(store_of(other).bucket.info())
+    other._run(Sweeper(store_of(other)).sweep())
+    assert len(lost) == 2
+    assert not leftovers(space)

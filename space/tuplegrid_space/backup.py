@@ -31,8 +31,8 @@ from tuplegrid_space.messages import Record
 from tuplegrid_space.pack import encode_pack, parse
 from tuplegrid_space.store import Store
 
-FIRST_RESTORED = 2
-"""The sequence number of the first value that a restore stores. The others follow without a gap."""
+_BEFORE_THE_VALUES = 1
+"""A restore stores one message that marks the space as unfinished, and then the values without a gap."""
 _ATTEMPTS = 3
 
 
@@ -97,7 +97,7 @@ class _Latest:
                     (place,) = self._db.execute(
                         "SELECT count(*) FROM latest WHERE seq <= ? AND key != ?", (through, CATALOG)
                     ).fetchone()
-                    pack = members.moved(barrier, State.READY, FIRST_RESTORED - 1 + place).pack
+                    pack = members.moved(barrier, State.READY, _BEFORE_THE_VALUES + place).pack
                     self._db.execute("UPDATE latest SET data = ? WHERE key = ?", (encode_pack(pack), row[0]))
 
     def prune(self) -> tuple[int, int]:

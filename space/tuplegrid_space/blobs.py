@@ -37,10 +37,6 @@ async def upload(bucket: Bucket, chunks: Iterable[bytes]) -> tuple[Blob, Write]:
     return Blob(blob, count), Write(ref, KEPT, pending)
 
 
-async def erase(bucket: Bucket, ref: str, through: int) -> None:
-    await bucket.purge(ref.removesuffix("ref") + "*", through)
-
-
 async def read_chunk(bucket: Bucket, blob: Blob, number: int) -> bytes:
     key = blob_key(blob.id, number)
     records = await bucket.snapshot(key) or [await bucket.last(key)]

@@ -167,20 +167,21 @@ class Bucket:
     async def _find(self, query: dict[str, Any], pattern: str, after: int) -> Found | None:
         """A deposed leader may answer first, and "there is none" does not say who it is from."""
         give_up = time.monotonic() + _DEPOSED_SECONDS
-        while not (found := await self._ask_leader(query)):
+        while not (message := await self._ask_leader(query)):
             if not self.link.clustered or await self._has_none(pattern, after) or time.monotonic() > give_up:
                 return None
             await self.info()
-        return found
+        data = base64.b64decode(message.get("data", ""))
+        ours = f"\n{HEADER}:".encode() in base64.b64decode(message.get("hdrs", ""))
+        return Found(Record(message["subject"].removeprefix(self.prefix), message["seq"], data), ours)
 
     async def _has_none(self, pattern: str, after: int) -> bool:
         """By a replica that has all that this client has seen. With a key that matches, a reply says how much."""
         seen, keys = self.seen, [self.prefix + pattern, self.prefix + CATALOG]
         request = msgspec.json.encode({"multi_last": keys, "seq": after + 1, "batch": 2})
         *found, end = await self.link.persist(lambda: self._get_directly(request))
-        if not (
-            stored := (end.headers or {}).get("Nats-UpTo-Sequence")
-        ):  # over 1,024 keys, or no catalog yet
+        stored = (end.headers or {}).get("Nats-UpTo-Sequence")
+        if not stored:  # over 1,024 keys, or no catalog yet
             return bool((await self.info())["state"]["last_seq"] >= seen)
         self.seen = max(self.seen, int(stored))
         return int(stored) >= seen and all(
@@ -190,7 +191,7 @@ class Bucket:
     async def _get_directly(self, query: bytes) -> list[Msg]:
         return await self.link.request(f"$JS.API.DIRECT.GET.{self.stream}", query, more_follow=_is_record)
 
-    async def _ask_leader(self, query: dict[str, Any]) -> Found | None:
+    async def _ask_leader(self, query: dict[str, Any]) -> dict[str, Any] | None:
         subject, data = f"$JS.API.STREAM.MSG.GET.{self.stream}", msgspec.json.encode(query)
 
         async def ask() -> Any:
@@ -200,7 +201,7 @@ class Bucket:
                 return await self.link.request_json(subject, data)
 
         try:
-            message = (await self.link.persist(ask))["message"]
+            message: dict[str, Any] = (await self.link.persist(ask))["message"]
         except Refused as error:
             if error.code == _NO_MESSAGE:
                 return None
@@ -208,9 +209,7 @@ class Bucket:
                 raise Unavailable(f"the space {self.space!r} has been deleted") from None
             raise
         self.seen = max(self.seen, message["seq"])
-        data = base64.b64decode(message.get("data", ""))
-        ours = f"\n{HEADER}:".encode() in base64.b64decode(message.get("hdrs", ""))
-        return Found(Record(message["subject"].removeprefix(self.prefix), message["seq"], data), ours)
+        return message
 
     async def await_leader(self, seq: int) -> None:
         """Until the server that answers as the leader has stored this much.
@@ -314,14 +313,11 @@ class Bucket:
         """It goes only by messages that it is shown, since "there is none" may be a deposed leader's answer."""
         subject, since = self.prefix + pattern, datetime.fromtimestamp(moment, UTC)
         if first_kept := await self._ask_leader({"next_by_subj": subject, "start_time": since.isoformat()}):
-            await self.purge(pattern, first_kept.record.seq - 1, wait=True)
-            return
-        with suppress(Refused):  # nothing matches
-            last = (await self.link.api(f"STREAM.MSG.GET.{self.stream}", {"last_by_subj": subject}))[
-                "message"
-            ]
-            if datetime.fromisoformat(last["time"]) < since:
-                await self.purge(pattern, last["seq"], wait=True)
+            await self.purge(pattern, first_kept["seq"] - 1, wait=True)
+        elif (last := await self._ask_leader({"last_by_subj": subject})) and (
+            datetime.fromisoformat(last["time"]) < since
+        ):
+            await self.purge(pattern, last["seq"], wait=True)
 
     def following_the_leader(self) -> AbstractAsyncContextManager[None]:
         """What is asked during an election is never answered, so ask again when it ends."""

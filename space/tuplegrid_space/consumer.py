@@ -37,6 +37,8 @@ class Consumer:
         self.prefix = f"e.{Phase.WORK}.{state}.{lane}."
         self.on_order = 0
         """How many packs have been asked for and have not come."""
+        self.last_delivered = 0
+        """The sequence number of the last message that came to this replica, which may be a marker."""
         self._store = store
         self._receive = receive
         self._wake = wake
@@ -63,10 +65,9 @@ class Consumer:
         else:
             self.on_order -= 1
             ack = message.reply.split(".")  # in its short form, or with a domain and account
+            self.last_delivered = int(ack[5 if len(ack) == 9 else 7])
             key = message.subject.removeprefix(self._store.bucket.prefix)
-            self._deliver(
-                Record(key, int(ack[5 if len(ack) == 9 else 7]), message.data), message.headers or {}
-            )
+            self._deliver(Record(key, self.last_delivered, message.data), message.headers or {})
         self._wake()
 
     def _deliver(self, record: Record, headers: Container[str]) -> None:
@@ -118,12 +119,12 @@ class Consumer:
         self._exists = True
         await self._pull(batch)
 
-    async def position(self) -> int | None:
-        """The sequence number up to which it has handed out packs, if it says."""
+    async def position(self) -> int:
+        """The sequence number up to which it has handed out packs, or if it does not say, at least has."""
         with suppress(Refused):
             if info := await self._request("INFO"):
                 return int(info["delivered"]["stream_seq"])
-        return None
+        return self.last_delivered
 
     async def _request(self, verb: str, body: bytes = b"") -> Any:
         """It gives up before the link would, since a silent consumer does not mean that the server is away."""

@@ -31,6 +31,11 @@ class DeadLetter(msgspec.Struct):
     at: float
 
 
+def names_stage(name: str, stage_id: str) -> bool:
+    """With or without its pipeline."""
+    return name in (stage_id, stage_id.partition("/")[2])
+
+
 def _failure(stored: Stored) -> Failure:
     return stored.pack.failure or Failure("", "")
 
@@ -52,7 +57,7 @@ class DeadLetters:
                 stored
                 for stored in packs
                 if stored.seq <= newest
-                and stage in (None, _failure(stored).stage, _failure(stored).stage.partition("/")[2])
+                and (stage is None or names_stage(stage, _failure(stored).stage))
                 and (not ids or stored.pack.entry_id(0) in ids)
             )
             if packs[-1].seq >= newest:
@@ -84,7 +89,7 @@ class DeadLetters:
     ) -> int:
         """Put them back in their queues with all their attempts, and return how many there were.
 
-        One whose lease has ended gets none, so that it does run.
+        One whose lease has ended goes back without a lease, so that it does run.
         """
         store, too_late = self._store, 0
 

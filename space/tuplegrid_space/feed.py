@@ -36,18 +36,20 @@ class Feed:
         self._pattern = Key(Phase.WORK, State.READY, lane)
         self._floor = 0
         self._untidy = True
+        self._tidied_after = 0
+        """The last delivery before the last look."""
         self._positions: deque[tuple[float, int]] = deque()
         """When the consumer had got how far."""
         self._tidied_through = store.now()
         """What was handed out before this time has been seen to."""
         self._withheld = 0
-        """The first pack that the consumer, though asked, had not handed out at the last look."""
+        """The first pack that the consumer had not handed out, at the last look with a pull open."""
         self._cursor: int | None = None
         """While the consumer is out of order, how far the lane has been read without it."""
         store.swept += (self.consumer.prefix,)
 
     def _on_delivery(self, stored: Stored) -> None:
-        self._untidy, self._withheld, self._cursor = True, 0, None
+        self._cursor = None
         self._receive(stored, False)
 
     async def ask(self, wanted: int) -> None:
@@ -65,9 +67,10 @@ class Feed:
 
     async def tidy(self, occupied: bool, in_hand: Container[int] = ()) -> None:
         """Erase the markers at the head of the lane with one purge, and see to packs that nobody is running."""
-        if not (occupied or self._untidy):
+        if not (occupied or self._untidy or self.consumer.last_delivered != self._tidied_after):
+            self._cursor = None  # on an empty lane nothing would show that the consumer is well again
             return
-        self._untidy = False
+        self._untidy, self._tidied_after = False, self.consumer.last_delivered
         bucket, position = self._store.bucket, await self._note_position()
         handed_out_at, abandoned = self._abandoned_through()
         left: list[Stored] = []
@@ -89,7 +92,8 @@ class Feed:
                 self._untidy = True
                 break
             cursor, page = records[-1].seq, 1000
-        self._note_withheld(waiting if self.consumer.on_order > 0 else 0)
+        if self.consumer.on_order > 0:
+            self._note_withheld(waiting)
         if left:
             self._store.in_background(self._put_back(left, since=self._tidied_through))
         self._tidied_through = max(self._tidied_through, handed_out_at)
@@ -100,9 +104,6 @@ class Feed:
 
     async def _note_position(self) -> int:
         now, position = self._store.now(), await self.consumer.position()
-        if position is None:
-            self._positions.clear()
-            return 0
         if not self._positions or position != self._positions[-1][1]:
             self._cursor = None  # it is at work again, if only for other replicas
         self._positions.append((now, position))

@@ -25,7 +25,7 @@ from tuplegrid_space.filing import Drafts, file_drafts, freed, shared, whole
 from tuplegrid_space.fitting import fit
 from tuplegrid_space.foreign import set_aside
 from tuplegrid_space.keys import Key, State
-from tuplegrid_space.link import Link, NoReply, Refused
+from tuplegrid_space.link import Link, NoReply
 from tuplegrid_space.messages import Record, Write
 from tuplegrid_space.pack import Put, Stored, parse
 from tuplegrid_space.tasks import wait_for
@@ -170,11 +170,8 @@ class Store:
             if self._catalog_seq and msgspec.json.decode(edited, type=Catalog) == self.catalog:
                 return
             limits.CATALOG_SIZE.check(len(edited))
-            try:
-                await self.bucket.write([Write(CATALOG, edited, self._catalog_seq)])
-            except Refused as error:
-                error.raise_if_full()
-                raise NoReply(str(error)) from None
+            if not await self.bucket.write_checked([Write(CATALOG, edited, self._catalog_seq)]):
+                raise NoReply("its catalog keeps changing")
             await self.refresh()
 
         await self.bucket.link.persist(attempt)
@@ -285,10 +282,10 @@ class Store:
             if not write.data and not write.key.startswith(self.swept):
                 await self.erase(write.key, seq)
 
-    async def erase(self, key: str, marker: int) -> None:
-        await (
-            blobs.erase(self.bucket, key, marker) if key.startswith("b.") else self.bucket.purge(key, marker)
-        )
+    async def erase(self, key: str, marker: int, *, wait: bool = False) -> None:
+        """A blob's chunks go with its ref."""
+        pattern = key.removesuffix("ref") + "*" if key.startswith("b.") else key
+        await self.bucket.purge(pattern, marker, wait=wait)
 
     async def unpack(self, record: Record) -> Stored | None:
         """The pack in a message. A damaged one is set aside."""

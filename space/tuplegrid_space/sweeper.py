@@ -17,7 +17,10 @@ WRITE_IDS_KEPT = 24 * 3600.0
 
 
 class Sweeper:
-    """Reads each message once, and only when it has outlived a whole round, which few do."""
+    """Reads each message once, and only when it has outlived a whole round, which few do.
+
+    So nothing that it has read may be forgotten when a request is lost, or an outage ends a sweep.
+    """
 
     def __init__(self, store: Store, grace: float = 600.0) -> None:
         self._store = store
@@ -25,22 +28,24 @@ class Sweeper:
         self._cursors: dict[str, int] = defaultdict(int)
         self._horizon = store.bucket.seen
         self._pending_blobs: dict[Record, float] = {}
+        self._gathers: set[tuple[str, str]] = set()
+        """The lanes and jobs of members that may have no barrier."""
 
     async def sweep(self) -> None:
         store = self._store
-        gathers: set[tuple[str, str]] = set()
         for pattern in ("e.>", "b.*.ref", "r.*", "n.>"):
             async for record in self._unseen(pattern):
                 if not record.data:
-                    await store.erase(record.key, record.seq)
+                    await store.erase(record.key, record.seq, wait=True)
                 elif pattern == "e.>":
                     if (stored := await store.unpack(record)) and stored.key.state == State.MEMBER:
-                        gathers.add((stored.key.lane, stored.key.job))
+                        self._gathers.add((stored.key.lane, stored.key.job))
                 elif record.data == blobs.PENDING:
                     self._pending_blobs[record] = store.now()
-        for lane, job in gathers:
+        for lane, job in list(self._gathers):
             if queue := store.catalog.queues.get(lane):
                 await report_orphans(store, queue.gathers, job)
+            self._gathers.remove((lane, job))
         await self._drop_unclaimed_blobs()
         await self._fold_dead_clients()
         await store.bucket.purge_older("i.*", store.now() - WRITE_IDS_KEPT)
@@ -65,6 +70,7 @@ class Sweeper:
         if self._store.bucket.link.steady_for < self._grace:
             return  # a client cut off in mid-commit still needs its receipt
         census = await self._store.census()
+        cutoff = census.at - self._grace
         for client, receipt in census.receipts.items():
-            if receipt.alive_until < census.at - self._grace and f"r.{client}" != FOLDED:
-                await self._store.committer.fold(client, silent_since=census.at - self._grace)
+            if receipt.alive_until < cutoff and f"r.{client}" != FOLDED:
+                await self._store.committer.fold(client, silent_since=cutoff)

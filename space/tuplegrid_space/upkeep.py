@@ -69,8 +69,9 @@ async def _tend_cell(store: Store, census: Census, cell: Key) -> float:
 
 async def _still(store: Store, by_the_catalog: Callable[[], bool]) -> bool:
     """The census may be newer than the catalog in hand."""
-    if by_the_catalog():
-        await store.refresh()
+    if not by_the_catalog():
+        return False
+    await store.refresh()
     return by_the_catalog()
 
 

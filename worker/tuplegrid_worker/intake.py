@@ -32,7 +32,7 @@ class _Arrival(NamedTuple):
     at: float
     stored: Stored
     contested: bool
-    """Other replicas may have it too, so it is locked before it runs."""
+    """Other replicas may have been given it too."""
 
 
 def _is_ordinary(stored: Stored) -> bool:
@@ -99,7 +99,7 @@ class Intake:
             self._alone.set()
 
     async def _admit_next(self, room: float) -> bool:
-        bench, (arrival, stored, contested) = self._bench, self._arrived[0]
+        bench, (arrival, stored, _) = self._bench, self._arrived[0]
         pack, pace = stored.pack, bench.pace
         if pack.expired(bench.store.now()):
             self._spawn(bench.commit(Change([self._arrived.popleft().stored])))
@@ -113,8 +113,8 @@ class Intake:
             return False  # near the high watermark, a slot takes no more until its last commit is in
         most = int(max(min(pace.most, allowed, self._rate.share if self._rate else math.inf), pace.batch))
         on_trial = pack.strikes >= STRIKES_FOR_TRIAL
-        if on_trial or contested or stored.size > most:
-            part = 1 if on_trial else min(pace.part, most, stored.size)
+        if on_trial or stored.size > most:
+            part = 1 if on_trial else min(pace.part, most)
             parts = 1 if on_trial or self._rate else self._parts_to_claim(stored, part, allowed)
             if not await self._may_start(part * parts):
                 return False
@@ -134,9 +134,8 @@ class Intake:
             return False
         if not await self._may_start(size):
             return False
-        for _ in packs:
-            self._arrived.popleft()
-        self._start(Parcel(bench, packs))
+        taken = [self._arrived.popleft() for _ in packs]
+        self._start(Parcel(bench, packs, contested=any(each.contested for each in taken)))
         return True
 
     def _parts_to_claim(self, stored: Stored, part: int, allowed: float) -> int:

@@ -83,11 +83,12 @@ class Bench:
 
 
 class Parcel:
-    def __init__(self, bench: Bench, packs: list[Stored]) -> None:
+    def __init__(self, bench: Bench, packs: list[Stored], *, contested: bool = False) -> None:
         self.packs = packs
         self.size = sum(stored.size for stored in packs)
         self.progress: Progress | None = None
         self._bench = bench
+        self._contested = contested or any(len(stored.key.queues) > 1 for stored in packs)
         self._settled_calls = 0
         self._states = StatesInHand(bench.store, bench.assignment)
 
@@ -98,12 +99,8 @@ class Parcel:
 
     async def _start(self) -> Progress | None:
         bench, first = self._bench, self.packs[0]
-        # Unlocked, a large entry would seem abandoned while it loads, and a competing stage could run it too.
-        if (
-            first.key.state != State.HELD
-            and (first.pack.blob or len(first.key.queues) > 1)
-            and not await self.lock()
-        ):
+        # Unlocked, a large entry would seem abandoned while it loads, and another worker could run a contested one too.
+        if first.key.state != State.HELD and (first.pack.blob or self._contested) and not await self.lock():
             return None
         with suppress(Conflict):
             loaded = [

@@ -14,7 +14,7 @@ import uvloop
 
 from tuplegrid.cli.connecting import Server, SpaceName, State, open_spaces, server_url
 from tuplegrid.cli.terminal import say, show, show_json
-from tuplegrid_space.dead import DeadLetter, DeadLetters
+from tuplegrid_space.dead import DeadLetter, DeadLetters, names_stage
 from tuplegrid_space.errors import Invalid
 
 app = typer.Typer(help="Entries that a stage has given up on.", no_args_is_help=True)
@@ -25,11 +25,20 @@ Job = Annotated[str | None, typer.Option(metavar="ID", help="Only this job's.")]
 
 
 def _in_each_space(
-    server: str | None, state: Path | None, space: str | None, act: Callable[[DeadLetters], Awaitable[int]]
+    server: str | None,
+    state: Path | None,
+    space: str | None,
+    stage: str | None,
+    act: Callable[[DeadLetters], Awaitable[int]],
 ) -> int:
     async def total(url: str) -> int:
         async with open_spaces(url, space) as spaces:
-            return sum([await act(each.dead) for each in spaces])
+            count = sum([await act(each.dead) for each in spaces])
+            known = sorted(name for each in spaces for name in each.store.catalog.stations)
+        # A stage that has been removed can still have dead letters.
+        if not count and stage is not None and not any(names_stage(stage, name) for name in known):
+            raise Invalid(f"there is no stage named {stage!r} (stages here: {', '.join(known) or 'none'})")
+        return count
 
     with server_url(server, state) as url:
         return uvloop.run(total(url))
@@ -66,7 +75,7 @@ def list_(
             count += 1
         return count
 
-    say(f"{_in_each_space(server, state, space, print_all):,} dead letter(s)")
+    say(f"{_in_each_space(server, state, space, stage, print_all):,} dead letter(s)")
 
 
 @app.command()
@@ -79,7 +88,9 @@ def retry(
     space: SpaceName = None,
 ) -> None:
     """Put them back in their queues, with all their attempts. By default, all of them."""
-    count = _in_each_space(server, state, space, lambda dead: dead.retry(stage=stage, job=job, ids=ids or ()))
+    count = _in_each_space(
+        server, state, space, stage, lambda dead: dead.retry(stage=stage, job=job, ids=ids or ())
+    )
     _report(count, ids, "put back")
     if count:
         say(
@@ -97,11 +108,10 @@ def drop(
     space: SpaceName = None,
 ) -> None:
     """Delete them for good. By default, all of them."""
-    _report(
-        _in_each_space(server, state, space, lambda dead: dead.drop(stage=stage, job=job, ids=ids or ())),
-        ids,
-        "dropped",
+    count = _in_each_space(
+        server, state, space, stage, lambda dead: dead.drop(stage=stage, job=job, ids=ids or ())
     )
+    _report(count, ids, "dropped")
 
 
 def _report(count: int, ids: list[str] | None, done: str) -> None:
