@@ -57,6 +57,13 @@ def test_events_stream_new_entries(services, space):
         }
 
 
+def test_events_end_when_their_space_is_deleted(services, space):
+    with services[0].open(f"/v1/spaces/{space.name}/events", b"{}") as events:
+        assert events.readline() == b"data: {}\n"
+        space.run_async(lambda inner: inner.store.bucket.destroy())
+        assert len(events.read(1000)) < 1000
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "cause"),
     [
@@ -119,6 +126,8 @@ def test_schemathesis_finds_no_fault(own_server, shell):
 
 def test_the_shell_commands(shell, url, space):
     shell.env |= {"TUPLEGRID_URL": url, "TUPLEGRID_SPACE": space.name}
+    for slip in ("n=>2", "n>", "n>="):
+        assert "is no condition" in shell(f"count Doc {slip}", 2).stderr
     watch = shell.start("watch Doc n>=2", stdout=subprocess.PIPE)
     until(lambda: "watching" in shell.log())
     shell(["write", "Doc", '{"n": 1, "status": "a b"}'])

@@ -117,6 +117,9 @@ def test_unfinished_state_with_other_files_gets_a_message_that_says_what_to_do(s
     run.send_signal(signal.SIGINT)
     assert run.wait() == 130
     assert "give that --output" in shell(RUN.replace("out.jsonl", "other"), 2).stderr
+    shell.pipeline({"handler": "obey"}, {"handler": "same"})
+    assert "has been through other stages (s0)" in shell(RUN, 2).stderr
+    shell.pipeline({"handler": "obey"})
     shell.input([{"n": 5}])
     assert re.search("input .in.jsonl. was not this one.*--fresh", shell(RUN, 2).stderr)
     assert shell.output() == [{"n": 0}]
@@ -177,8 +180,9 @@ def test_dead_letters_are_listed_retried_and_dropped(shell):
         for letter in map(json.loads, shell("dead list --json").stdout.splitlines())
     }
     shell.open_gate()
+    assert "has the id 'nope'; nothing was changed" in shell(f"dead drop {ids[2]} nope", 2).stderr
+    assert "'' is not a job's id" in shell(["dead", "drop", "--job", ""], 2).stderr
     shell(f"dead drop {ids[2]}")
-    assert "name no dead letter" in shell(f"dead drop {ids[2]}", 2).stderr
     assert "no stage named 's9' (stages here: test/s0)" in shell("dead retry --stage s9", 2).stderr
     shell("dead retry --stage s0")
     assert "0 dead letter(s)" in shell("dead list --stage test/s0").stderr

@@ -343,3 +343,13 @@ def test_results_can_be_read_a_page_at_a_time(grid):
 def test_a_handler_can_terminate_the_processes_that_it_forks(grid):
     grid.run({"handler": "end_a_child"})
     assert grid.results([{}]) == [{"status": -signal.SIGTERM}]
+
+
+def test_an_empty_selection_of_dead_letters_selects_none(grid):
+    grid.run({"handler": "obey"})
+    (letter,) = grid.failures([{"do": "reject"}])
+    assert grid.space.dead.drop(ids=[]) == 0
+    for selection in ({"job": ""}, {"job": "*"}, {"ids": letter.id}):
+        with pytest.raises(Invalid):
+            grid.space.dead.drop(**selection)
+    assert list(grid.space.dead.list(ids=[letter.id])) == [letter]

@@ -8,7 +8,7 @@ import pytest
 
 from handlers import Doc
 from support import Service, all_keys, leftovers, numbers, store_of, until
-from tuplegrid import AsyncSpace, Space, Unavailable
+from tuplegrid import AsyncSpace, Missed, Space, Unavailable
 from tuplegrid_space import blobs, members, upkeep
 from tuplegrid_space.backup import back_up
 from tuplegrid_space.barriers import Barriers
@@ -120,12 +120,17 @@ def test_a_client_of_a_deleted_space_leaves_its_successor_alone_and_the_service_
         grid.space.write(Doc(n=n))
     grid.define({"handler": "same"}, {"handler": "same"})
     until(lambda: stages() == [2])
+    listener = grid.space.notify(Doc)
     with Space.connect(grid.space.name, grid.url) as admin:
         admin._run(store_of(admin).bucket.destroy())
     restore(grid.url, file)
     until(lambda: store_of(grid.space).bucket.link.closed)
     with pytest.raises(Unavailable, match="deleted and made anew"):
         grid.space.write(Doc(n=0))
+    with pytest.raises(Missed):
+        listener.get(30)
+    with pytest.raises(Unavailable, match="deleted and made anew"):
+        listener.get(30)
     until(lambda: stages() == [1])
     with Space.connect(grid.space.name, grid.url) as copy:
         assert states(copy) == ["member", "waiting"]

@@ -38,6 +38,7 @@ class Fed(msgspec.Struct):
     count: int = 0
     digest: str = ""
     complete: bool = False
+    stages: list[str] = []
 
 
 class Collected(msgspec.Struct):
@@ -88,9 +89,9 @@ class Transfer:
         self._digest = hashlib.blake2b(digest_size=16)
         self._same_input, self._all_fed = asyncio.Event(), asyncio.Event()
 
-    async def resume(self, run: str, *, fresh: bool) -> bool:
+    async def resume(self, run: str, stages: list[str], *, fresh: bool) -> bool:
         """Keep checkpoints under this name, and go on from those there if their run is unfinished."""
-        self._checkpoints = f"n.run.{run}"
+        self._checkpoints, self.fed.stages = f"n.run.{run}", stages
         bucket = self._space.store.bucket
         if not (stored := (await bucket.last(f"{self._checkpoints}.fed")).data):
             return False
@@ -110,6 +111,11 @@ class Transfer:
         if not fed.count:
             await job.cancel()  # it may have barriers
             return False
+        if fed.stages != stages:
+            raise Invalid(
+                f"an unfinished run has been through other stages ({', '.join(fed.stages)});"
+                f" restore those to finish it, {_START_OVER}"
+            )
         collected = msgspec.json.decode(
             (await bucket.last(f"{self._checkpoints}.collected")).data, type=Collected
         )

@@ -12,7 +12,7 @@ from tuplegrid_space import members, upkeep
 from tuplegrid_space.change import Change
 from tuplegrid_space.entry import fields_of
 from tuplegrid_space.errors import Invalid
-from tuplegrid_space.keys import NONE, Key, Phase, State
+from tuplegrid_space.keys import NONE, Key, Phase, State, check_job_id
 from tuplegrid_space.pack import Failure, Put, Stored
 from tuplegrid_space.store import Store
 
@@ -47,24 +47,27 @@ class DeadLetters:
         self._store = store
 
     async def _pages(
-        self, stage: str | None, job: str | None, ids: Collection[str]
+        self, stage: str | None, job: str | None, ids: Collection[str] | None
     ) -> AsyncIterator[list[Stored]]:
+        if isinstance(ids, str):
+            raise Invalid("`ids` is a list of ids, not one")
+        pattern = Key(Phase.DEAD, State.DEAD, job="*" if job is None else check_job_id(job))
         await self._store.open()
         # Those that die again while they are being retried must not be retried once more.
         newest = (await self._store.bucket.info())["state"]["last_seq"]
-        async for packs in self._store.scan(Key(Phase.DEAD, State.DEAD, job=job or "*")):
+        async for packs in self._store.scan(pattern):
             yield await self._store.current(
                 stored
                 for stored in packs
                 if stored.seq <= newest
                 and (stage is None or names_stage(stage, _failure(stored).stage))
-                and (not ids or stored.pack.entry_id(0) in ids)
+                and (ids is None or stored.pack.entry_id(0) in ids)
             )
             if packs[-1].seq >= newest:
                 return
 
     async def list(
-        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] = ()
+        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] | None = None
     ) -> AsyncIterator[DeadLetter]:
         async for packs in self._pages(stage, job, ids):
             for stored in packs:
@@ -82,10 +85,10 @@ class DeadLetters:
                 )
 
     async def count(self, *, stage: str | None = None, job: str | None = None) -> int:
-        return sum([len(packs) async for packs in self._pages(stage, job, ())])
+        return sum([len(packs) async for packs in self._pages(stage, job, None)])
 
     async def retry(
-        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] = ()
+        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] | None = None
     ) -> int:
         """Put them back in their queues with all their attempts, and return how many there were.
 
@@ -116,7 +119,7 @@ class DeadLetters:
         return count
 
     async def drop(
-        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] = ()
+        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] | None = None
     ) -> int:
         return await _count(self._pages(stage, job, ids), self._drop)
 

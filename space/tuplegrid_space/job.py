@@ -6,7 +6,6 @@ Its id is in the key of each of its entries, so a job has no record of its own t
 from __future__ import annotations
 
 import asyncio
-import re
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -19,8 +18,8 @@ from tuplegrid_space.change import Change
 from tuplegrid_space.dead import DeadLetter, DeadLetters
 from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.entry import class_for, decode
-from tuplegrid_space.errors import Invalid, JobFailed
-from tuplegrid_space.keys import Key, Phase, State
+from tuplegrid_space.errors import JobFailed
+from tuplegrid_space.keys import Key, Phase, State, check_job_id
 from tuplegrid_space.pack import Put, Stored
 from tuplegrid_space.search import Seen
 from tuplegrid_space.store import Store
@@ -33,9 +32,7 @@ _LOOKS_A_SECOND = 200
 
 class AsyncJob:
     def __init__(self, store: Store, id: str) -> None:
-        if not (isinstance(id, str) and re.fullmatch(r"[0-9a-f]{20}", id)):
-            raise Invalid(f"{id!r} is not a job's id")
-        self.id = id
+        self.id = check_job_id(id)
         self._store = store
         self._work = Trail(store, Key(Phase.WORK, job=id))
         self._result_cursor = 0

@@ -12,6 +12,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
+from tuplegrid_space.errors import Invalid
 from tuplegrid_space.template import canonical
 
 NONE = "_"
@@ -76,6 +77,12 @@ class Key(NamedTuple):
     def queues(self) -> list[str]:
         """The queues that compete for these entries."""
         return [] if self.lane == NONE or self.phase == Phase.GATHERED else self.lane.split("-")
+
+
+def check_job_id(id: str) -> str:
+    if not (isinstance(id, str) and re.fullmatch(r"[0-9a-f]{20}", id)):
+        raise Invalid(f"{id!r} is not a job's id")
+    return id
 
 
 def new_id() -> str:

@@ -147,6 +147,10 @@ class Link:
             await self._client.close()
         self._report_gap()  # whoever waits looks again, and learns that it is closed
 
+    def raise_if_closed(self) -> None:
+        if self.closed:
+            raise Unavailable(self._closed_because or f"the connection to {self.address} is closed")
+
     def _report_gap(self) -> None:
         for missed in list(self.on_gap):
             missed()

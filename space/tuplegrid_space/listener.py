@@ -47,7 +47,7 @@ class AsyncListener(Generic[T]):
         """That of the entry last returned."""
         self._arrived = asyncio.Event()
         self._subscription = AsyncExitStack()
-        self._closed = False
+        self.closed = False
         self._scanned: dict[str, dict[int, Seen]] = defaultdict(dict)
         """By origin and sequence number. What was written while existing entries were read comes both ways."""
         self._scanned_through = 0
@@ -90,14 +90,16 @@ class AsyncListener(Generic[T]):
         deadline = deadline_of(timeout)
         while not self._entries:
             self._arrived.clear()
-            if self._closed:
+            if self.closed:
                 return None
             if self._existing:
                 await self._open_existing(self._existing)
             elif self._unread:
                 await self._open(self._unread.popleft())
-            elif not await wait_for(self._arrived, deadline - time.monotonic()):
-                return None
+            else:
+                self._store.bucket.link.raise_if_closed()
+                if not await wait_for(self._arrived, deadline - time.monotonic()):
+                    return None
         return self._entries.popleft()
 
     async def get_many(self, timeout: Duration | None) -> list[T]:
@@ -144,7 +146,7 @@ class AsyncListener(Generic[T]):
         return entry
 
     async def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._store.endings.discard(self.close)
         self._arrived.set()
         await self._subscription.aclose()

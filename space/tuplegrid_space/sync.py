@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
@@ -80,8 +80,10 @@ class Dead(Shell[DeadLetters]):
     retry = blocking(DeadLetters.retry)
     drop = blocking(DeadLetters.drop)
 
-    def list(self, *, stage: str | None = None, job: str | None = None) -> Iterator[DeadLetter]:
-        return self.iterate_async(lambda dead: dead.list(stage=stage, job=job))
+    def list(
+        self, *, stage: str | None = None, job: str | None = None, ids: Collection[str] | None = None
+    ) -> Iterator[DeadLetter]:
+        return self.iterate_async(lambda dead: dead.list(stage=stage, job=job, ids=ids))
 
 
 class Listener(Shell[AsyncListener[T]]):

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 import msgspec
 import typer
@@ -16,6 +16,7 @@ from tuplegrid.cli.connecting import Server, SpaceName, State, open_spaces, serv
 from tuplegrid.cli.terminal import say, show, show_json
 from tuplegrid_space.dead import DeadLetter, DeadLetters, names_stage
 from tuplegrid_space.errors import Invalid
+from tuplegrid_space.space import AsyncSpace
 
 app = typer.Typer(help="Entries that a stage has given up on.", no_args_is_help=True)
 
@@ -24,24 +25,41 @@ Stage = Annotated[str | None, typer.Option(metavar="NAME", help="Only this stage
 Job = Annotated[str | None, typer.Option(metavar="ID", help="Only this job's.")]
 
 
+class Selection(TypedDict):
+    stage: str | None
+    job: str | None
+    ids: set[str] | None
+
+
 def _in_each_space(
     server: str | None,
     state: Path | None,
     space: str | None,
-    stage: str | None,
+    selection: Selection,
     act: Callable[[DeadLetters], Awaitable[int]],
 ) -> int:
     async def total(url: str) -> int:
         async with open_spaces(url, space) as spaces:
-            count = sum([await act(each.dead) for each in spaces])
-            known = sorted(name for each in spaces for name in each.store.catalog.stations)
-        # A stage that has been removed can still have dead letters.
-        if not count and stage is not None and not any(names_stage(stage, name) for name in known):
-            raise Invalid(f"there is no stage named {stage!r} (stages here: {', '.join(known) or 'none'})")
-        return count
+            await _check(spaces, selection)
+            return sum([await act(each.dead) for each in spaces])
 
     with server_url(server, state) as url:
         return uvloop.run(total(url))
+
+
+async def _check(spaces: list[AsyncSpace], selection: Selection) -> None:
+    stage, ids = selection["stage"], selection["ids"]
+    known = sorted(name for space in spaces for name in space.store.catalog.stations)
+    # A stage that has been removed can still have dead letters.
+    if not (
+        stage is None
+        or any(names_stage(stage, name) for name in known)
+        or any([await space.dead.count(stage=stage) for space in spaces])
+    ):
+        raise Invalid(f"there is no stage named {stage!r} (stages here: {', '.join(known) or 'none'})")
+    if ids and (missing := ids - {one.id for space in spaces async for one in space.dead.list(**selection)}):
+        among = " among those selected" * bool(stage or selection["job"])
+        raise Invalid(f"no dead letter{among} has the id {min(missing)!r}; nothing was changed")
 
 
 def _describe(letter: DeadLetter) -> str:
@@ -67,15 +85,16 @@ def list_(
     space: SpaceName = None,
 ) -> None:
     """Show them, with their tracebacks."""
+    selection = Selection(stage=stage, job=job, ids=set(ids) if ids else None)
 
     async def print_all(dead: DeadLetters) -> int:
         count = 0
-        async for letter in dead.list(stage=stage, job=job, ids=ids or ()):
+        async for letter in dead.list(**selection):
             show_json(letter) if as_json else show(_describe(letter))
             count += 1
         return count
 
-    say(f"{_in_each_space(server, state, space, stage, print_all):,} dead letter(s)")
+    say(f"{_in_each_space(server, state, space, selection, print_all):,} dead letter(s)")
 
 
 @app.command()
@@ -88,10 +107,9 @@ def retry(
     space: SpaceName = None,
 ) -> None:
     """Put them back in their queues, with all their attempts. By default, all of them."""
-    count = _in_each_space(
-        server, state, space, stage, lambda dead: dead.retry(stage=stage, job=job, ids=ids or ())
-    )
-    _report(count, ids, "put back")
+    selection = Selection(stage=stage, job=job, ids=set(ids) if ids else None)
+    count = _in_each_space(server, state, space, selection, lambda dead: dead.retry(**selection))
+    say(f"{count:,} dead letter(s) put back")
     if count:
         say(
             "give the last run's command again to finish its own; for others, `submit PIPELINE --job ID` collects"
@@ -108,15 +126,6 @@ def drop(
     space: SpaceName = None,
 ) -> None:
     """Delete them for good. By default, all of them."""
-    count = _in_each_space(
-        server, state, space, stage, lambda dead: dead.drop(stage=stage, job=job, ids=ids or ())
-    )
-    _report(count, ids, "dropped")
-
-
-def _report(count: int, ids: list[str] | None, done: str) -> None:
-    say(f"{count:,} dead letter(s) {done}")
-    if count < len(set(ids or ())):
-        raise Invalid(
-            f"{len(set(ids or ())) - count} of those ids name no dead letter; see `tuplegrid dead list`"
-        )
+    selection = Selection(stage=stage, job=job, ids=set(ids) if ids else None)
+    count = _in_each_space(server, state, space, selection, lambda dead: dead.drop(**selection))
+    say(f"{count:,} dead letter(s) dropped")

@@ -33,14 +33,16 @@ Conditions = Annotated[
 ]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a match.")]
 _TESTS = {"=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "~": "like"}
+# Neither `n=>1` nor `n>`: those are slips, and would match nothing.
+_CONDITION = re.compile(r"([^=!<>~]+)([=!]=|=(?![<>=])|[<>]=?+(?=.)|~)(.*)", re.DOTALL)
 
 
 def _template(kind: str, conditions: list[str] | None) -> Template[Fields]:
     where: dict[str, dict[str, Any]] = {}
     for condition in conditions or ():
-        if not (parts := re.fullmatch(r"([^=!<>~]+)([!<>=]?=|[<>~])(.*)", condition, re.DOTALL)):
+        if not (parts := _CONDITION.fullmatch(condition)):
             raise Invalid(
-                f"{condition!r} is no condition; write FIELD=VALUE, or use one of {' '.join(_TESTS)}"
+                f"{condition!r} is no condition; write a field, one of {' '.join(_TESTS)}, and a value"
             )
         try:
             value = parts[3] if parts[2] == "~" else msgspec.json.decode(parts[3])
@@ -174,7 +176,7 @@ def watch(
     state: State = None,
     space: SpaceName = None,
 ) -> None:
-    """Print matching entries as they are written, until Ctrl-C."""
+    """Print matching entries as they are written, until Ctrl-C. It makes the space if there is none yet."""
 
     async def act(space: AsyncSpace) -> None:
         async with await (space.follow if existing else space.notify)(

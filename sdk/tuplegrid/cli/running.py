@@ -104,8 +104,9 @@ async def run(
             await _free_what_the_last_run_held(space.store)
         source, sink = (files.source, files.sink) if files else (None, None)
         transfer = Transfer(space, pipeline.name, source, sink)
+        stages = [stage.name for stage in pipeline.spec.stages]
         if (files or fresh) and await transfer.resume(
-            await _run_name(space.store, state, server), fresh=fresh
+            await _run_name(space.store, state, server), stages, fresh=fresh
         ):
             say(
                 f"resuming: {transfer.fed.count:,} entries were fed, and {transfer.collected.count:,} results written"

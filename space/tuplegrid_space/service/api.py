@@ -11,7 +11,7 @@ from tuplegrid_space import filing
 from tuplegrid_space.change import Change
 from tuplegrid_space.dead import DeadLetter
 from tuplegrid_space.durations import deadline_of
-from tuplegrid_space.errors import LeaseExpired, Missed
+from tuplegrid_space.errors import LeaseExpired, Missed, Unavailable
 from tuplegrid_space.holders import deadline_of_hold, is_timed, timed_holder
 from tuplegrid_space.keys import Key, State, new_id
 from tuplegrid_space.pack import Put, Stored
@@ -77,7 +77,7 @@ class Committing(Held):
 
 
 class Selection(Body):
-    ids: Annotated[list[str], Meta(description="If empty, all of them.")] = []
+    ids: Annotated[list[str] | None, Meta(description="If left out, all of them.")] = None
 
 
 class Found(Struct):
@@ -237,12 +237,15 @@ async def events(space: AsyncSpace, body: Question) -> AsyncIterator[Event]:
     """Server-sent events for the matching entries that are written from now on."""
     async with await space.notify(body.template()) as listener:
         yield Event()
-        while True:
+        while not listener.closed:
             try:
                 fields = await listener.get(timeout=15)
                 yield Event() if fields is None else Event(Item(kind=listener.kind, fields=fields))
             except Missed as gap:
                 yield Event(missed=str(gap))
+            except Unavailable as error:  # the status has been sent
+                yield Event(missed=str(error))
+                return
 
 
 @operation
@@ -265,4 +268,4 @@ async def dead(space: AsyncSpace) -> list[DeadLetter]:
 @operation
 async def dead_retry(space: AsyncSpace, body: Selection) -> Count:
     """Put dead letters back in their queues."""
-    return Count(await space.dead.retry(ids=set(body.ids)))
+    return Count(await space.dead.retry(ids=None if body.ids is None else set(body.ids)))

@@ -167,7 +167,7 @@ $("login").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.token = event.target.token.value.trim();
 };
-$("retry-all").onclick = () => retry([]);
+$("retry-all").onclick = () => retry(null);
 for (;;) {
   await refresh().catch(complain);
   await new Promise((resolve) => setTimeout(resolve, 1000));
