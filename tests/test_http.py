@@ -126,7 +126,7 @@ def test_schemathesis_finds_no_fault(own_server, shell):
 
 def test_the_shell_commands(shell, url, space):
     shell.env |= {"TUPLEGRID_URL": url, "TUPLEGRID_SPACE": space.name}
-    for slip in ("n=>2", "n>", "n>="):
+    for slip in ("n=>2", "n>=", "n!==2", "n!="):
         assert "is no condition" in shell(f"count Doc {slip}", 2).stderr
     watch = shell.start("watch Doc n>=2", stdout=subprocess.PIPE)
     until(lambda: "watching" in shell.log())
@@ -136,6 +136,7 @@ def test_the_shell_commands(shell, url, space):
     assert json.loads(watch.stdout.readline()) == {"n": 2}
     assert shell("count Doc").stdout == "3\n"
     assert json.loads(shell(["read", "Doc", "status=a b"]).stdout)["n"] == 1
+    assert shell(["count", "Doc", "n != 1"]).stdout == "2\n"
     assert shell("take Doc n>1 --limit 5").stdout == '{"n":2}\n{"n":3}\n'
     assert shell("take Doc n=2", 1).stdout == ""
     shell(f"delete-space {space.name} --yes")

@@ -181,7 +181,7 @@ def test_dead_letters_are_listed_retried_and_dropped(shell):
     }
     shell.open_gate()
     assert "has the id 'nope'; nothing was changed" in shell(f"dead drop {ids[2]} nope", 2).stderr
-    assert "'' is not a job's id" in shell(["dead", "drop", "--job", ""], 2).stderr
+    assert "'*' is not a job's id" in shell("dead drop --job *", 2).stderr
     shell(f"dead drop {ids[2]}")
     assert "no stage named 's9' (stages here: test/s0)" in shell("dead retry --stage s9", 2).stderr
     shell("dead retry --stage s0")
@@ -406,3 +406,24 @@ def test_text_that_yaml_would_read_as_something_else_is_refused(shell, value):
     assert "put quotes around it" in shell("validate pipeline.yaml --no-imports", status=2).stderr
     file.write_text(text.replace("VALUE", f'"{value}"'))
     shell("validate pipeline.yaml --no-imports")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["delete-space", "", "--yes"], "an argument is empty"),
+        (["dead", "drop", "--space", ""], "the value of --space is empty"),
+        ("run pipeline.yaml --fresh --input=", "the value of --input is empty"),
+        ("delete-space test --yes --server nats://127.0.0.1:1 --state .tuplegrid/test", "give one"),
+        (f"{RUN} --fresh --listen 80x", "cannot listen"),
+        ("run pipeline.yaml --fresh --input in.jsonl --output mine.py", "looks like a source file"),
+    ],
+)
+def test_a_slip_in_a_command_is_refused_before_anything_is_removed(shell, arguments, cause):
+    shell.pipeline({"handler": "running_count", "stateBy": "key"})
+    shell.input([{"n": 1, "key": 0}])
+    (shell.folder / "mine.py").touch()
+    shell(RUN)
+    assert cause in shell(arguments, 2).stderr
+    shell(RUN)
+    assert shell.output()[0]["count"] == 2

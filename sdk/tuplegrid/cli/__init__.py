@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import re
 import signal
 import sys
 from collections import Counter
 from importlib.metadata import version
+from itertools import pairwise
 from typing import Annotated
 
 import typer
@@ -42,12 +44,19 @@ def _root(
     """
 
 
-def _refuse_repeats(arguments: list[str]) -> None:
-    """The last would win, and so a second --input would silently drop the first."""
+def _refuse_slips(arguments: list[str]) -> None:
+    """Each of these would be accepted, and would act on other data than was meant."""
+    for before, argument in pairwise(["tuplegrid", *arguments]):
+        if not argument or re.fullmatch(r"--[a-z]+=", argument):
+            option = argument.rstrip("=") or before
+            what = f"the value of {option}" if re.fullmatch(r"--[a-z]+", option) else "an argument"
+            raise Invalid(f"{what} is empty; is a variable unset?")
     options = Counter(each.partition("=")[0] for each in arguments if each.startswith("--"))
     for option, times in options.items():
         if times > 1:
             raise Invalid(f"{option} is given {times} times; give it once")
+    if options["--server"] and options["--state"] and arguments[0] != "run":
+        raise Invalid("--server and --state each name a server; give one")
 
 
 def main() -> None:
@@ -56,8 +65,8 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
+        _refuse_slips(sys.argv[1:])
         hide_credentials()
-        _refuse_repeats(sys.argv[1:])
         app(prog_name="tuplegrid")
     except TuplegridError as error:
         say(f"error: {error}")

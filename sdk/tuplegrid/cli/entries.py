@@ -33,8 +33,8 @@ Conditions = Annotated[
 ]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a match.")]
 _TESTS = {"=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "~": "like"}
-# Neither `n=>1` nor `n>`: those are slips, and would match nothing.
-_CONDITION = re.compile(r"([^=!<>~]+)([=!]=|=(?![<>=])|[<>]=?+(?=.)|~)(.*)", re.DOTALL)
+# Not `n=>1`, `n!==1` or `n!=`: those are slips, and would match other entries than were meant.
+_CONDITION = re.compile(r"\s*([^=!<>~]+?)\s*(~|(?:[!<>=]?=|[<>])(?![=<>]))\s*+(.+)", re.DOTALL)
 
 
 def _template(kind: str, conditions: list[str] | None) -> Template[Fields]:
@@ -43,6 +43,7 @@ def _template(kind: str, conditions: list[str] | None) -> Template[Fields]:
         if not (parts := _CONDITION.fullmatch(condition)):
             raise Invalid(
                 f"{condition!r} is no condition; write a field, one of {' '.join(_TESTS)}, and a value"
+                " (in double quotes if it is empty, or begins with one of those)"
             )
         try:
             value = parts[3] if parts[2] == "~" else msgspec.json.decode(parts[3])

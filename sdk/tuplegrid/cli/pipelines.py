@@ -21,6 +21,7 @@ from tuplegrid.server.state import DEFAULT_ROOT, StateFolder
 from tuplegrid.transfer import Transfer, check_source
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.feeder import Inlet
+from tuplegrid_space.keys import Key
 from tuplegrid_space.service.keeper import Keeper
 from tuplegrid_space.space import AsyncSpace
 from tuplegrid_worker.plan import route
@@ -45,6 +46,8 @@ Listen = Annotated[
 
 
 def _open_sink(stack: ExitStack, output: str | None, source: Source | None) -> Sink:
+    if output and output.endswith((".py", ".yaml", ".yml")) and Path(output).exists():
+        raise Invalid(f"{output} looks like a source file, and results are JSON Lines; name another --output")
     sink = stack.enter_context(closing(Sink(output or "-")))
     if source and sink.is_file and os.path.samestat(sink.status, source.status):
         raise Invalid(f"{output} is the input too; name another --output")
@@ -123,6 +126,8 @@ def submit(
         async with open_spaces(url, space) as spaces:
             home = _home_of(pipeline, spaces)
             if job and cancel:
+                if not await anext(home.store.scan(Key(job=home.job(job).id), page=1), None):
+                    say(f"nothing of that job is in the space {home.name}")
                 await home.job(job).cancel()
                 return 0
             if job and seal:

@@ -100,8 +100,12 @@ async def run(
         if interrupts.last:
             return 128 + interrupts.last
         space = await stack.enter_async_context(AsyncSpace(Store(pipeline.space, url, patience=math.inf)))
-        if not server:
+        if server:
+            say(f"on {space.store.bucket.link.address}, in the space {space.name}")
+        else:
             await _free_what_the_last_run_held(space.store)
+        # Before --fresh discards anything, since the address may be refused.
+        await stack.enter_async_context(service(Keeper(url, only=pipeline.space), listen, state))
         source, sink = (files.source, files.sink) if files else (None, None)
         transfer = Transfer(space, pipeline.name, source, sink)
         stages = [stage.name for stage in pipeline.spec.stages]
@@ -114,7 +118,6 @@ async def run(
         await _settle_state(space, loaded, fresh)
         grid = LocalGrid(space.store, url, pipeline, loaded.folders, say)
         await grid.scaler.register()
-        await stack.enter_async_context(service(Keeper(url, only=pipeline.space), listen, state))
         if not pipeline.spec.paused:
             grid.warm_up()
         stack.push_async_callback(_stop, grid, interrupts)
