@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 
 from tuplegrid import Context, Entry, Reject, Retry, Template
@@ -258,3 +258,29 @@ def end_a_child(entry):
         child.terminate()
         child.join(0.1)
     return {"status": child.exitcode}
+
+
+_kept = []
+
+
+def keep_the_transaction(entry, context: Context):
+    _kept.append(context.space)
+    _kept[0].write(entry, kind="Aside")
+
+
+def use_up_params(entry, context: Context):
+    return {"n": context.params["numbers"].pop()}
+
+
+def yield_or_return(entry):
+    if entry["n"] % 2:
+        return entry
+    yield entry
+
+
+def to_doc(entry):
+    return Doc(**entry)
+
+
+def read_twice(entries: Iterable[dict]):
+    return {"n": sum(entry["n"] for entry in entries), "count": len(list(entries))}

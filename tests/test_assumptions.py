@@ -1,5 +1,6 @@
 """Limits and habits of nats-server and nats-py that the code has to allow for."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -12,6 +13,8 @@ import pytest
 
 from support import numbers, sorted_numbers, store_of, until
 from tuplegrid import Space, Template, Unavailable
+from tuplegrid_space.address import Address
+from tuplegrid_space.link import Link
 
 
 def test_a_client_outlasts_a_password_that_is_wrong_for_a_while(own_server, tmp_path):
@@ -76,3 +79,15 @@ def test_a_large_commit_gets_through_a_slow_line(url, space):
         ) as slow:
             slow.write_many([{"text": "x" * 100_000}] * 60, kind="N")
     assert space.count(Template.of("N")) == 60
+
+
+async def test_a_connection_can_be_cancelled_at_any_step(url):
+    for steps in range(40):
+        link = Link(Address.parse(url), patience=1)
+        opening = asyncio.create_task(link.open())
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        was_under_way = opening.cancel()
+        await asyncio.wait([opening])
+        assert opening.cancelled() == was_under_way != link.connected
+        await link.close()

@@ -210,6 +210,8 @@ GATHER = {"handler": "total", "gather": {}}
         ([{"handler": "same", "take": {"kind": "A", "from": ["s0"]}}], "either a kind or from"),
         ([{"handler": "same", "params": {"p": "x" * 10**5}}], "the limit is 60,000 bytes"),
         ([GATHER | {"gather": None}], "write gather: {}"),
+        ([GATHER | {"gather": {"by": None}}], "gather.by: with no value"),
+        ([{"handler": "same", "orderBy": None}], "orderBy: with no value"),
         ([{"handler": "same", "broadcast": True}], "did you mean 'write.broadcast'"),
         ([GATHER | {"batch": 2}], "both gather and batch"),
         ([{"handler": "same", "chain": ["a:b"]}], "either a handler"),

@@ -353,3 +353,43 @@ def test_an_empty_selection_of_dead_letters_selects_none(grid):
         with pytest.raises(Invalid):
             grid.space.dead.drop(**selection)
     assert list(grid.space.dead.list(ids=[letter.id])) == [letter]
+
+
+def test_a_transaction_that_is_kept_past_its_call_refuses_writes(grid):
+    grid.run({"handler": "keep_the_transaction", "retry": {"attempts": 1}})
+    (letter,) = grid.failures(numbers(2))
+    assert "already ended" in letter.error
+    assert grid.space.count(Template.of("Aside")) == 1
+
+
+@pytest.mark.parametrize(
+    ("stage", "results"),
+    [
+        ({"handler": "use_up_params", "params": {"numbers": [1, 2]}}, [{"n": 2}] * 3),
+        ({"handler": "yield_or_return"}, numbers(3)),
+        ({"handler": "read_twice", "gather": {}}, [{"n": 3, "count": 3}]),
+    ],
+    ids=lambda each: each["handler"] if isinstance(each, dict) else "",
+)
+def test_ordinary_python_in_a_handler_means_what_it_says(grid, stage, results):
+    grid.run(stage)
+    assert sorted(grid.results(numbers(3)), key=str) == results
+
+
+def test_an_ill_typed_output_is_a_dead_letter_and_blocks_no_reader(grid):
+    grid.run({"handler": "to_doc"})
+    (letter,) = grid.failures([{"n": "x"}, {"n": 1}])
+    assert "does not fit Doc" in letter.error
+    assert grid.space.take(Template.of("Doc"))["n"] == 1
+
+
+def test_a_transactions_job_is_whole_and_begins_with_the_commit(grid):
+    grid.define({"handler": "same"})
+    with grid.space.transaction() as transaction:
+        with pytest.raises(Invalid):
+            transaction.submit("test", [{"text": "x" * 5_000_000}, {"n": object()}])
+        job = transaction.submit("test", numbers(2))
+        with pytest.raises(Invalid, match="when its transaction commits"):
+            job.wait()
+    assert not job.done()
+    assert grid.stage().depth == 2

@@ -202,3 +202,19 @@ async def test_an_async_query_takes_async_processors(url, space):
         await own.write(Doc(n=2))
         assert [await anext(query), await anext(query)] == ["2", "4"]
         assert await own.run_sync(lambda sync: sync.array("a", [1, 2])[1]) == 2
+
+
+def test_an_array_that_has_been_replaced_cannot_delete_its_successor(space):
+    old = space.array("a", [1, 2, 3])
+    space.array("a", [4, 5])
+    with pytest.raises(Conflict, match="replaced"):
+        old.delete()
+    assert list(space.array("a")[:]) == [4, 5]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_text_stream_has_one_byte_order_mark(space, encoding):
+    for text in "ab":
+        with space.stream("text").open("a", encoding) as file:
+            file.write(text)
+    assert space.stream("text").open().read() == "ab".encode(encoding)

@@ -167,7 +167,7 @@ def show_once(monkeypatch, records):
 def test_a_job_is_not_cancelled_for_a_lease_that_has_been_renewed(grid, monkeypatch):
     grid.define({"handler": "same"})
     space, store, job = grid.space, store_of(grid.space), grid.submit(numbers(3))
-    (put,) = space._run(store.file(draft([{}], "Anchor", lease=0, delay=0)))
+    (put,) = space._run(store.file(draft([{}], "Anchor", lease=1e-6, delay=0)))
     (old,) = space._run(store.commit(Change(puts=[put._replace(pack=put.pack.but(anchors=job.id))])))
     records = space._run(store.bucket.page(str(old.key), 0))
     space._run(store.commit(Change([old], [retimed(old, store.now(), expires=0)])))

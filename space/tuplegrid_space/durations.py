@@ -16,5 +16,11 @@ def seconds(duration: Duration, what: str) -> float:
     return amount
 
 
+def lease_seconds(lease: Duration | None) -> float | None:
+    if lease is not None and not seconds(lease, "lease"):
+        raise Invalid("a lease of 0 would remove the entry at once; one with no lease stays for ever")
+    return None if lease is None else seconds(lease, "lease")
+
+
 def deadline_of(timeout: Duration | None) -> float:
     return math.inf if timeout is None else time.monotonic() + seconds(timeout, "timeout")

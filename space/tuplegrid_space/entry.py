@@ -132,10 +132,15 @@ def encode_exactly(entry: object) -> msgspec.Raw:
                 raise Invalid(
                     f"JSON's keys are text, so {key!r} would come back as another; use str({key!r})"
                 )
-        for part in _parts(value):
-            if isinstance(part, float) and not math.isfinite(part):
-                raise Invalid(f"JSON has no {part}, so it would come back as None")
+    check_finite(entry)
     return data
+
+
+def check_finite(value: object) -> None:
+    for container in chain.from_iterable(_levels([value])):
+        for part in _parts(container):
+            if isinstance(part, float) and not math.isfinite(part):
+                raise Invalid(f"JSON has no {part}, so it would count as None")
 
 
 def encode_update(entry: object, old: msgspec.Raw, *, text: bool) -> tuple[msgspec.Raw, bool]:

@@ -13,7 +13,7 @@ import msgspec
 from tuplegrid_space import limits
 from tuplegrid_space.catalog import BARRIER, Catalog, Layout
 from tuplegrid_space.cells import number_or_truth, spelling_in
-from tuplegrid_space.durations import Duration, seconds
+from tuplegrid_space.durations import Duration, lease_seconds, seconds
 from tuplegrid_space.entry import Entry, Fields, Schema, check_kind, decode, encode, fields_of
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.keys import NONE, Key, Phase, State, digest, name_token, new_id, value_token
@@ -42,7 +42,7 @@ class Drafts(msgspec.Struct, omit_defaults=True):
 def draft(entries: Iterable[Any], kind: str | None, lease: Duration | None, delay: Duration) -> list[Drafts]:
     """Encode entries. `kind` is for the dicts among them."""
     options: dict[str, Any] = {
-        "lease": None if lease is None else seconds(lease, "lease"),
+        "lease": lease_seconds(lease),
         "delay": seconds(delay, "delay"),
     }
     drafts = []
@@ -50,6 +50,8 @@ def draft(entries: Iterable[Any], kind: str | None, lease: Duration | None, dela
         encoded = [encode(entry) for entry in islice(run, limits.COMMIT_ENTRIES.most + 1)]
         limits.COMMIT_ENTRIES.check(len(encoded))
         if issubclass(cls, Entry):
+            if kind not in (None, cls.__schema__.kind, *cls.__schema__.bases):
+                raise Invalid(f"a {cls.__name__} keeps its own kind; to write it as {kind!r}, make it a dict")
             # A struct's constructor checks no types, and a bad one would fail every reader.
             for entry in encoded:
                 decode(entry, cls)

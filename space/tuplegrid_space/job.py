@@ -18,7 +18,7 @@ from tuplegrid_space.change import Change
 from tuplegrid_space.dead import DeadLetter, DeadLetters
 from tuplegrid_space.durations import Duration, deadline_of
 from tuplegrid_space.entry import class_for, decode
-from tuplegrid_space.errors import JobFailed
+from tuplegrid_space.errors import Invalid, JobFailed
 from tuplegrid_space.keys import Key, Phase, State, check_job_id
 from tuplegrid_space.pack import Put, Stored
 from tuplegrid_space.search import Seen
@@ -31,9 +31,10 @@ _LOOKS_A_SECOND = 200
 
 
 class AsyncJob:
-    def __init__(self, store: Store, id: str) -> None:
+    def __init__(self, store: Store, id: str, is_pending: Callable[[], bool] = bool) -> None:
         self.id = check_job_id(id)
         self._store = store
+        self._is_pending = is_pending
         self._work = Trail(store, Key(Phase.WORK, job=id))
         self._result_cursor = 0
         self._batch: list[Stored] = []
@@ -42,9 +43,14 @@ class AsyncJob:
     def __repr__(self) -> str:
         return f"<Job {self.id}>"
 
+    async def _open(self) -> None:
+        if self._is_pending():  # it would seem to be done
+            raise Invalid("this job begins when its transaction commits; use it after that")
+        await self._store.open()
+
     async def done(self) -> bool:
         """Whether no stage has any of this job's entries left to process."""
-        await self._store.open()
+        await self._open()
         if not await self._work.is_clear():
             return False
         for stage in self._store.catalog.gathers():
@@ -57,7 +63,7 @@ class AsyncJob:
         async def sealed(_: Store, barrier: Stored) -> list[Put]:
             return [members.moved(barrier, State.WAITING)]
 
-        await self._store.open()
+        await self._open()
         await upkeep.rewrite(self._store, Key(Phase.WORK, State.UNSEALED, job=self.id), sealed)
 
     async def wait(self, timeout: Duration | None = None) -> bool:
@@ -65,7 +71,7 @@ class AsyncJob:
         return await self._until(self.done, deadline_of(timeout), Key(Phase.WORK, job=self.id))
 
     async def _until(self, condition: Callable[[], Awaitable[bool]], deadline: float, watched: Key) -> bool:
-        await self._store.open()
+        await self._open()
         started = time.monotonic()
         while True:
             async with self._store.bucket.changes([str(watched)]) as changed:
@@ -202,7 +208,7 @@ class AsyncJob:
 
     async def peek(self, cls: type[Any] = object) -> list[Any]:
         """The results so far, which stay in the space until `results` or `cancel` removes them."""
-        await self._store.open()
+        await self._open()
         store, seen = self._store, Seen()
         results: list[Any] = []
         async for packs in store.scan(Key(Phase.REST, State.READY, job=self.id)):
@@ -216,5 +222,5 @@ class AsyncJob:
 
     async def cancel(self) -> None:
         """Remove all that is left of the job. Handlers that are running finish, and commit nothing."""
-        await self._store.open()
+        await self._open()
         await upkeep.cancel_job(self._store, self.id)

@@ -7,7 +7,7 @@ import time
 from tuplegrid_space import filing
 from tuplegrid_space.catalog import Kind
 from tuplegrid_space.change import Change
-from tuplegrid_space.durations import Duration, deadline_of, seconds
+from tuplegrid_space.durations import Duration, deadline_of, lease_seconds
 from tuplegrid_space.errors import LeaseExpired
 from tuplegrid_space.keys import Key, State, token_name
 from tuplegrid_space.pack import Stored
@@ -26,7 +26,7 @@ class AsyncLease:
 
     async def renew(self, duration: Duration | None) -> None:
         """Keep the entry for this long from now, or with None for ever. Raises LeaseExpired if it is gone."""
-        length = None if duration is None else seconds(duration, "a lease")
+        length = lease_seconds(duration)
         while True:
             stored, now = await self._find(), self._store.now()
             renewed = filing.retimed(stored, now, expires=0 if length is None else now + length)

@@ -12,8 +12,8 @@ import math
 import re
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -85,6 +85,17 @@ class _Client(Client):
             await self._process_op_err(nats.errors.Error(err_msg))
 
 
+@contextmanager
+def _keeping_cancellation() -> Iterator[None]:
+    """nats-py waits with `wait_for`, which in Python 3.11 drops a cancellation that comes with the result."""
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    yield
+    if task.cancelling() > before:
+        raise asyncio.CancelledError
+
+
 def _unfit(server: dict[str, Any]) -> str | None:
     if not server.get("jetstream"):
         return "runs without JetStream"
@@ -114,6 +125,15 @@ class Link:
 
     async def open(self) -> Link:
         try:
+            with _keeping_cancellation():
+                await self._connect()
+        except asyncio.CancelledError:
+            await self.close()
+            raise
+        return self
+
+    async def _connect(self) -> None:
+        try:
             await self._client.connect(
                 self.address.servers,
                 error_cb=self._on_error,
@@ -139,7 +159,6 @@ class Link:
         self._was_admitted = True
         self._bound_stalled_writes()
         await self._client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
-        return self
 
     async def close(self, because: str = "") -> None:
         self._closed_because = self._closed_because or because
@@ -238,7 +257,8 @@ class Link:
     async def flush(self) -> None:
         """Wait until the server has read what is in the socket."""
         try:
-            await self._client.flush(2 * REQUEST_TIMEOUT)  # type: ignore[arg-type]
+            with _keeping_cancellation():
+                await self._client.flush(2 * REQUEST_TIMEOUT)  # type: ignore[arg-type]
         except nats.errors.Error:
             raise NoReply("the server does not answer") from None
 

@@ -6,7 +6,7 @@ import inspect
 import types
 import typing
 from collections import abc
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -23,8 +23,8 @@ class Takes(Enum):
 
 
 _SHAPES: dict[Any, Takes] = {
-    **dict.fromkeys([list, abc.Sequence], Takes.LIST),
-    **dict.fromkeys([abc.Iterator, abc.Iterable], Takes.STREAM),
+    **dict.fromkeys([list, abc.Sequence, abc.Collection, abc.Iterable], Takes.LIST),
+    abc.Iterator: Takes.STREAM,
     **dict.fromkeys([abc.AsyncIterator, abc.AsyncIterable], Takes.ASYNC_STREAM),
 }
 
@@ -105,7 +105,12 @@ def resolve(annotation: Any, function: Any, known: dict[str, Any]) -> Any:
 def outputs_of(result: Any) -> Iterable[Any]:
     if isinstance(result, (dict, Entry, str, bytes)) or not isinstance(result, Iterable):
         return (result,)
-    return result
+    return _with_returned(result) if isinstance(result, types.GeneratorType) else result
+
+
+def _with_returned(generator: Generator[Any, None, Any]) -> Iterator[Any]:
+    """A function that yields may also `return` an entry."""
+    yield from outputs_of((yield from generator))
 
 
 def pipe(chain: Sequence[Processor], items: Iterable[Any], context: object = None) -> Iterator[Any]:

@@ -87,6 +87,8 @@ class AsyncSpace(Operations):
 
         A dict needs a `kind`. A write whose `id` was used in the last 24 hours adds nothing.
         """
+        if id is not None and not (isinstance(id, str) and id):
+            raise Invalid(f"a write's id is text that no other write has, not {id!r}")
         await self
         change = Change(puts=await self.store.file(filing.draft([entry], kind, lease, delay)))
         key, pack, _ = change.puts[0]

@@ -144,6 +144,9 @@ class Transaction(_Operations[AsyncTransaction]):
         in_hand = entries if isinstance(entries, dict | Entry) else list(entries)
         return Job(self._run(self._inner.submit(pipeline, in_hand)), self._loop)
 
+    def _end(self) -> None:
+        self._inner._end()
+
     @property
     def space(self) -> Space:
         """The space itself, for whatever should not be part of the transaction."""

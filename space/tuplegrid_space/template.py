@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 
-from tuplegrid_space.entry import Entry, Fields, check_kind
+from tuplegrid_space.entry import Entry, Fields, check_finite, check_kind
 from tuplegrid_space.errors import Invalid
 
 T = TypeVar("T")
@@ -94,6 +94,7 @@ def parse_where(conditions: Mapping[str, Any]) -> Where:
         plain = msgspec.json.decode(msgspec.json.encode(dict(conditions)))
     except (TypeError, ValueError) as error:
         raise Invalid(f"a template holds a value that no entry can have: {error}") from None
+    check_finite(dict(conditions))
     where = {field: tests if isinstance(tests, dict) else {"eq": tests} for field, tests in plain.items()}
     for field, tests in where.items():
         if not tests:
@@ -153,6 +154,8 @@ class Is:
 
     @staticmethod
     def one_of(options: Iterable[object]) -> Is:
+        if isinstance(options, str | bytes):
+            raise Invalid(f"one_of takes a list of values, such as [{options!r}]")
         return Is({"in": list(options)})
 
     @staticmethod

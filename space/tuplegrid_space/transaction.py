@@ -69,10 +69,10 @@ class AsyncTransaction(Operations):
     async def submit(self, pipeline: str, entries: AnyEntry | Iterable[AnyEntry]) -> AsyncJob:
         """Feed a pipeline one job, whole, when the transaction commits. It does not wait at the watermark."""
         feeder = await self.space.feeder(pipeline)
-        for chunk in feeder.inlet.chunks(entries):
-            await self.write_drafts(feeder.inlet.drafts(chunk, feeder.job))
-        await self.write_drafts(feeder.barriers)
-        return self.space.job(feeder.job)
+        inlet = feeder.inlet
+        drafts = [each for chunk in inlet.chunks(entries) for each in inlet.drafts(chunk, feeder.job)]
+        await self.write_drafts([*drafts, *feeder.barriers])
+        return AsyncJob(self._store, feeder.job, is_pending=lambda: self._open)
 
     async def _get(
         self, templates: list[Template[Any]], limit: int, deadline: float, *, take: bool, if_exists: bool

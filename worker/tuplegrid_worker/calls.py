@@ -41,6 +41,7 @@ class Caller:
         self.looping_kinds = kinds if take and (take.kind or kinds & self.outlet.kinds) else frozenset()
         """Those that the stage both takes and may write."""
         self.state_by = column_of(handler.entry_class, self.stage.state_by) if self.stage.state_by else None
+        self._params = msgspec.json.encode(self.stage.params)
         self._setup = setup
         self._url = url
 
@@ -60,7 +61,7 @@ class Caller:
             attempt=items[0][1].attempts + 1,
             entry_id=ids[0],
             entry_ids=ids,
-            params=self.stage.params,
+            params=msgspec.json.decode(self._params),  # its own, which it may change
             stage=self.stage.name,
             job=None if task.job == NONE else task.job,
             open_space=self._transaction,
@@ -128,13 +129,15 @@ class Call:
         outlet = self._caller.outlet
         try:
             self.outputs.append(encoded := outlet.encode(output))
+            if schema := outlet.schema_of(output):
+                decode(encoded, type(output))  # a struct's constructor checks no types
             self._size += len(encoded)
             if len(self.outputs) > 1:
                 limits.COMMIT_ENTRIES.check(len(self.outputs))
                 limits.COMMIT_SIZE.check(self._size)
         except Invalid as error:
             raise Unusable(f"the handler's result cannot be written: {error}") from None
-        self._schemas.append(schema := outlet.schema_of(output))
+        self._schemas.append(schema)
         if self._caller.looping_kinds:
             self._refuse_endless_loop(encoded, schema)
 
@@ -161,11 +164,12 @@ class Call:
         if not (context and (change is not None or context.tallies or stage.state_by or stage.gather)):
             return Detail(schemas=self._schemas) if any(self._schemas) else None
         detail = Detail(schemas=self._schemas, tallies=context.tallies)
-        if change is not None:
-            detail.change = msgspec.Raw(msgspec.json.encode(change))
         if stage.state_by:
             try:
                 detail.state = encode_exactly(context.state)
             except Invalid as error:
                 raise Unusable(f"context.state cannot be stored: {error}") from None
+        if change is not None:
+            detail.change = msgspec.Raw(msgspec.json.encode(change))
+            self.transaction._end()  # a handler that has kept it must not write into the void
         return detail

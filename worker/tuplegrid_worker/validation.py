@@ -41,13 +41,18 @@ def to_pipeline(data: Any) -> Pipeline:
     except msgspec.ValidationError as error:
         raise _explained(str(error)) from None
     for position, stage in enumerate(data["spec"]["stages"]):
-        if stage.get("gather", {}) is None:
-            raise BadSpec(
-                ("spec", "stages", position, "gather"), "with no value this is ignored; write gather: {}"
-            )
+        for path in _left_blank(stage):
+            fix = "write gather: {}" if path == ("gather",) else "give it one, or leave it out"
+            raise BadSpec(("spec", "stages", position, *path), f"with no value this is ignored; {fix}")
     for problem in _problems(pipeline):
         raise problem
     return pipeline
+
+
+def _left_blank(stage: dict[str, Any]) -> Iterator[FieldPath]:
+    yield from ((name,) for name, value in stage.items() if value is None)
+    for part in ("take", "write", "gather"):
+        yield from ((part, name) for name, value in (stage.get(part) or {}).items() if value is None)
 
 
 def _explained(message: str) -> BadSpec:

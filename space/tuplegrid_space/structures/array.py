@@ -111,7 +111,7 @@ class _Tiled:
         return np.asarray(self[...], dtype)
 
     def delete(self) -> None:
-        self._space._run(self._chunks.delete())
+        self._space._run(self._chunks.delete(self._tiling.generations[0]))
 
     def _locate(self, index: Any) -> tuple[Region, tuple[Any, ...]]:
         parts = () if index is Ellipsis else index if isinstance(index, tuple) else (index,)

@@ -92,8 +92,12 @@ class Chunks(Generic[H]):
     async def discard(self, generation: str) -> None:
         await self._shelf.remove([s for s in await self._shelf.contents() if s.key.id.startswith(generation)])
 
-    async def delete(self) -> None:
-        """A null header keeps writers from publishing until the chunks are gone."""
-        while not await self._replace_header((await self.header())[0], None, await self._shelf.contents()):
-            pass
+    async def delete(self, generation: str | None = None) -> None:
+        """That generation, or whichever there is. A null header keeps writers out until the chunks are gone."""
+        while True:
+            seen, header = await self.header()
+            if generation and not (header and generation in header.generations):
+                raise Conflict(self._replaced)
+            if await self._replace_header(seen, None, await self._shelf.contents()):
+                break
         await self._shelf.swap(_HEADER, lambda entry: None if bytes(entry or b"") == b"null" else entry)

@@ -33,6 +33,8 @@ def id_of(key: Any) -> str:
         hash(key)
     except (TypeError, ValueError, OverflowError):
         raise Invalid(f"a key is text, a number or a tuple of those, not {type(key).__name__}") from None
+    if _hashable(plain) != key:
+        raise Invalid(f"the key {key!r} would come back as {plain!r}; use text, a number or a tuple of those")
     return digest(plain)
 
 

@@ -39,7 +39,8 @@ class DataStream:
             raise Invalid(
                 f"a DataStream's mode is 'rb', 'wb' or 'ab', or for text 'r', 'w' or 'a', not {mode!r}"
             )
-        file: Any = io.BufferedReader(_Reader(self)) if "r" in mode else _Writer(self, append="a" in mode)
+        writer = _Writer if "b" in mode else _UnderText
+        file: Any = io.BufferedReader(_Reader(self)) if "r" in mode else writer(self, append="a" in mode)
         return cast(IO[Any], file if "b" in mode else _Text(file, encoding))
 
     def delete(self) -> None:
@@ -151,3 +152,9 @@ class _Writer(io.BufferedIOBase):
 
     def __del__(self) -> None:
         """Unlike a file's: what was never closed may be unfinished, and the collector's thread cannot wait."""
+
+
+class _UnderText(_Writer):
+    def seekable(self) -> bool:
+        """Only then does a text wrapper ask for the position, to put a byte-order mark at the start alone."""
+        return True
