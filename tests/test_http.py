@@ -137,6 +137,8 @@ def test_the_shell_commands(shell, url, space):
     assert shell("count Doc").stdout == "3\n"
     assert json.loads(shell(["read", "Doc", "status=a b"]).stdout)["n"] == 1
     assert shell(["count", "Doc", "n != 1"]).stdout == "2\n"
+    for pattern, count in {"status~ %": 0, "status ~ %": 1, 'status~"a %"': 1}.items():
+        assert shell(["count", "Doc", pattern]).stdout == f"{count}\n"
     assert shell("take Doc n>1 --limit 5").stdout == '{"n":2}\n{"n":3}\n'
     assert shell("take Doc n=2", 1).stdout == ""
     shell(f"delete-space {space.name} --yes")

@@ -143,12 +143,17 @@ def check_finite(value: object) -> None:
                 raise Invalid(f"JSON has no {part}, so it would count as None")
 
 
+def check_types(data: msgspec.Raw, cls: type[Entry]) -> None:
+    """A struct's constructor does not, and a bad entry would fail every reader."""
+    decode(data, cls)
+
+
 def encode_update(entry: object, old: msgspec.Raw, *, text: bool) -> tuple[msgspec.Raw, bool]:
     """Fields that an Entry's class does not declare stay as they were. Also says whether any CSV cells remain."""
     data = encode(entry)
     if not isinstance(entry, Entry):
         return data, text
-    decode(data, type(entry))  # a struct's constructor checks no types
+    check_types(data, type(entry))
     spelt = column_key if text else str
     declared = set(map(spelt, entry.__struct_encode_fields__))
     others = {name: value for name, value in fields_of(old).items() if spelt(name) not in declared}
@@ -197,4 +202,6 @@ def decode(data: msgspec.Raw, cls: type[T], *, text: bool = False) -> T:
     except msgspec.ValidationError as error:
         numeric = text and str(error).startswith(("Expected `int", "Expected `float"))
         fix = "; a number is written like 1234.5, with no unit, comma or space" if numeric else ""
+        if str(error).startswith("Expected `float`, got `null`"):
+            fix = "; NaN and infinities are stored as null too, which needs `float | None`"
         raise Misfit(f"the entry does not fit {cls.__name__}: {error}{fix}") from None

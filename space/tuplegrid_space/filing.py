@@ -14,7 +14,7 @@ from tuplegrid_space import limits
 from tuplegrid_space.catalog import BARRIER, Catalog, Layout
 from tuplegrid_space.cells import number_or_truth, spelling_in
 from tuplegrid_space.durations import Duration, lease_seconds, seconds
-from tuplegrid_space.entry import Entry, Fields, Schema, check_kind, decode, encode, fields_of
+from tuplegrid_space.entry import Entry, Fields, Schema, check_kind, check_types, encode, fields_of
 from tuplegrid_space.errors import Invalid
 from tuplegrid_space.keys import NONE, Key, Phase, State, digest, name_token, new_id, value_token
 from tuplegrid_space.pack import Failure, Pack, Put, Stored
@@ -50,16 +50,17 @@ def draft(entries: Iterable[Any], kind: str | None, lease: Duration | None, dela
         encoded = [encode(entry) for entry in islice(run, limits.COMMIT_ENTRIES.most + 1)]
         limits.COMMIT_ENTRIES.check(len(encoded))
         if issubclass(cls, Entry):
-            if kind not in (None, cls.__schema__.kind, *cls.__schema__.bases):
-                raise Invalid(f"a {cls.__name__} keeps its own kind; to write it as {kind!r}, make it a dict")
-            # A struct's constructor checks no types, and a bad one would fail every reader.
             for entry in encoded:
-                decode(entry, cls)
+                check_types(entry, cls)
             drafts.append(Drafts(cls.__schema__, encoded, **options))
         elif kind is None:
             raise Invalid("a dict has no kind of its own: pass kind='Name', or write an Entry")
         else:
             drafts.append(Drafts(Schema(check_kind(kind)), encoded, **options))
+    if kind and drafts and not any(kind in (each.schema.kind, *each.schema.bases) for each in drafts):
+        raise Invalid(
+            f"a {drafts[0].schema.kind} keeps its own kind; to write it as {kind!r}, make it a dict"
+        )
     return drafts
 
 

@@ -109,8 +109,9 @@ def outputs_of(result: Any) -> Iterable[Any]:
 
 
 def _with_returned(generator: Generator[Any, None, Any]) -> Iterator[Any]:
-    """A function that yields may also `return` an entry."""
-    yield from outputs_of((yield from generator))
+    """A function that yields may also `return` entries."""
+    if isinstance(returned := (yield from generator), dict | Entry | list):
+        yield from outputs_of(returned)
 
 
 def pipe(chain: Sequence[Processor], items: Iterable[Any], context: object = None) -> Iterator[Any]:

@@ -12,7 +12,7 @@ import msgspec
 
 from tuplegrid_space import limits
 from tuplegrid_space.cells import Column, column_of
-from tuplegrid_space.entry import Schema, class_for, decode, encode_exactly, fields_of
+from tuplegrid_space.entry import Schema, check_types, class_for, decode, encode_exactly, fields_of
 from tuplegrid_space.errors import Invalid, Misfit
 from tuplegrid_space.keys import NONE, new_id
 from tuplegrid_space.pack import Pack
@@ -130,7 +130,7 @@ class Call:
         try:
             self.outputs.append(encoded := outlet.encode(output))
             if schema := outlet.schema_of(output):
-                decode(encoded, type(output))  # a struct's constructor checks no types
+                check_types(encoded, type(output))
             self._size += len(encoded)
             if len(self.outputs) > 1:
                 limits.COMMIT_ENTRIES.check(len(self.outputs))

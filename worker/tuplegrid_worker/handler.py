@@ -73,7 +73,9 @@ def _without_space(link: Processor) -> Processor:
 def _check_ends(assignment: Assignment, reference: str, chain: list[Processor]) -> None:
     stage, first, last = assignment.stage, chain[0], chain[-1].function
     if first.takes is Takes.LIST and not (stage.batch or stage.gather):
-        raise Invalid(f"{reference} takes a list, so its stage needs `batch`, such as batch: 64")
+        raise Invalid(
+            f"{reference} takes a list, so its stage needs `batch`, such as batch: 64; an Iterator[...] needs none"
+        )
     if stage.gather and all(link.takes is Takes.ONE for link in chain):
         raise Invalid(
             f"a gather gives all its entries at once; annotate {reference}'s as list[...] or Iterator[...]"

@@ -25,6 +25,8 @@ EXCLUSIVE = [
     ("gather", "stateBy", "command", "execute"),
 ]
 """A stage has at most one of each."""
+_MAY_BE_NULL = {"timeout", "batch", "rateLimit", "image"}
+"""Null there plainly means none. Elsewhere it is a value forgotten, without which results would differ."""
 _NESTED_STAGE_FIELDS = {"name", "pipeline", "params", "take", "write", "watermarks", "image", "env"}
 
 
@@ -50,7 +52,7 @@ def to_pipeline(data: Any) -> Pipeline:
 
 
 def _left_blank(stage: dict[str, Any]) -> Iterator[FieldPath]:
-    yield from ((name,) for name, value in stage.items() if value is None)
+    yield from ((name,) for name, value in stage.items() if value is None and name not in _MAY_BE_NULL)
     for part in ("take", "write", "gather"):
         yield from ((part, name) for name, value in (stage.get(part) or {}).items() if value is None)
 

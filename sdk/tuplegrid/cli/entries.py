@@ -34,7 +34,7 @@ Conditions = Annotated[
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a match.")]
 _TESTS = {"=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "~": "like"}
 # Not `n=>1`, `n!==1` or `n!=`: those are slips, and would match other entries than were meant.
-_CONDITION = re.compile(r"\s*([^=!<>~]+?)\s*(~|(?:[!<>=]?=|[<>])(?![=<>]))\s*+(.+)", re.DOTALL)
+_CONDITION = re.compile(r"\s*([^=!<>~]+?)\s*(~|(?:[!<>=]?=|[<>])(?![=<>]))(?!\s*$)(.+)", re.DOTALL)
 
 
 def _template(kind: str, conditions: list[str] | None) -> Template[Fields]:
@@ -45,10 +45,12 @@ def _template(kind: str, conditions: list[str] | None) -> Template[Fields]:
                 f"{condition!r} is no condition; write a field, one of {' '.join(_TESTS)}, and a value"
                 " (in double quotes if it is empty, or begins with one of those)"
             )
+        # A pattern's leading space is its own, unless there is one before the ~ too.
+        text = parts[3] if condition.startswith(f"{parts[1]}~") else parts[3].lstrip()
         try:
-            value = parts[3] if parts[2] == "~" else msgspec.json.decode(parts[3])
+            value = msgspec.json.decode(text, type=str if parts[2] == "~" else Any)
         except msgspec.DecodeError:
-            value = parts[3]
+            value = text
         if (test := _TESTS[parts[2]]) in (tests := where.setdefault(parts[1], {})):
             raise Invalid(f"{parts[1]!r} is tested with {parts[2]} twice; give one such condition")
         tests[test] = value
