@@ -69,8 +69,8 @@ Data goes to stdout; progress and logs go to stderr. The exit status is 0 if all
 letters; 2 for bad usage, spec or input; 3 if the space cannot be reached; and 128 plus the signal if interrupted.
 
 `--server URL` names NATS. With none, `run` and `server` start their own, and other commands use the one state
-folder under `./.tuplegrid`, or `--state DIR`, which goes before `TUPLEGRID_URL`. `run` uses a server that is named
-either way, with or without `--state`. `--space NAME` chooses among several spaces.
+folder under `./.tuplegrid`, or `--state DIR`, which overrides `TUPLEGRID_URL`. Only `run` uses a named server even with
+`--state`. `--space NAME` chooses among several spaces.
 {commands}
 
 ## Environment

@@ -171,5 +171,5 @@ class Call:
                 raise Unusable(f"context.state cannot be stored: {error}") from None
         if change is not None:
             detail.change = msgspec.Raw(msgspec.json.encode(change))
-            self.transaction._end()  # a handler that has kept it must not write into the void
+            self.transaction._end()  # or else a handler that keeps it would lose its later writes
         return detail
