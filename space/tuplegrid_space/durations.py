@@ -17,9 +17,10 @@ def seconds(duration: Duration, what: str) -> float:
 
 
 def lease_seconds(lease: Duration | None) -> float | None:
-    if lease is not None and not seconds(lease, "lease"):
+    length = None if lease is None else seconds(lease, "lease")
+    if length == 0:
         raise Invalid("a lease of 0 would remove the entry at once; one with no lease stays for ever")
-    return None if lease is None else seconds(lease, "lease")
+    return length
 
 
 def deadline_of(timeout: Duration | None) -> float:

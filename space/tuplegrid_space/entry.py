@@ -132,15 +132,19 @@ def encode_exactly(entry: object) -> msgspec.Raw:
                 raise Invalid(
                     f"JSON's keys are text, so {key!r} would come back as another; use str({key!r})"
                 )
-    check_finite(entry)
+        _check_finite_parts(value)
     return data
 
 
 def check_finite(value: object) -> None:
     for container in chain.from_iterable(_levels([value])):
-        for part in _parts(container):
-            if isinstance(part, float) and not math.isfinite(part):
-                raise Invalid(f"JSON has no {part}, so it would count as None")
+        _check_finite_parts(container)
+
+
+def _check_finite_parts(container: Any) -> None:
+    for part in _parts(container):
+        if isinstance(part, float) and not math.isfinite(part):
+            raise Invalid(f"JSON has no {part}, so it would count as None")
 
 
 def check_types(data: msgspec.Raw, cls: type[Entry]) -> None:

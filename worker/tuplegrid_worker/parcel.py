@@ -88,7 +88,7 @@ class Parcel:
         self.size = sum(stored.size for stored in packs)
         self.progress: Progress | None = None
         self._bench = bench
-        self._contested = contested or any(len(stored.key.queues) > 1 for stored in packs)
+        self._contested = contested
         self._settled_calls = 0
         self._states = StatesInHand(bench.store, bench.assignment)
 
@@ -99,8 +99,9 @@ class Parcel:
 
     async def _start(self) -> Progress | None:
         bench, first = self._bench, self.packs[0]
+        contested = self._contested or len(first.key.queues) > 1
         # Unlocked, a large entry would seem abandoned while it loads, and another worker could run a contested one too.
-        if first.key.state != State.HELD and (first.pack.blob or self._contested) and not await self.lock():
+        if first.key.state != State.HELD and (first.pack.blob or contested) and not await self.lock():
             return None
         with suppress(Conflict):
             loaded = [
